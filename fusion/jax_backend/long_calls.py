@@ -19,6 +19,7 @@ from hlo.ir import Computation, Instruction
 # Estimates, in multiply-adds of a matrix product. The limit is some tens of milliseconds, which hides the switches.
 _LONG_WORK = 4e9
 _WORK_PER_ELEMENT = 16
+# So a loop with no constant bound is long once one trip alone takes about as long as the switches.
 _UNKNOWN_TRIPS = 1000
 
 _COUNTED_FLOPS = 2048
