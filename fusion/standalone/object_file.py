@@ -16,12 +16,15 @@ from fusion.runtime.driver import MAIN
 from fusion.runtime.pointers import PointerBuilder, declare_function, define_global, pointer_type
 from fusion.runtime.pool import POOL_BYTES, emit_pool
 from fusion.runtime.system import ACQUIRE, RELEASE, SystemBuilder, float_mode
+from fusion.standalone.header import NO_AMX
 from fusion.toolchain import lowering
 from fusion.toolchain.batching import Batch, Symbols
 from fusion.toolchain.codegen import LlvmModule
 from hlo.dtypes import S32, S64
 
 _UNSTARTED, _STARTING, _STARTED = range(3)
+
+_REQUEST_AMX = 158, 0x1023, 18  # the system call arch_prctl(ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA)
 
 
 def object_file(planned: Planned, symbol: str) -> bytes:
@@ -86,14 +89,22 @@ def _emit_entry(b: SystemBuilder, start_pool: SystemBuilder) -> None:
     state, record = b.global_word("runtime_state"), _address_of(b, "program_record")
 
     def start(_: list[Value]) -> list[Value]:
-        def first() -> list[Value]:
+        def set_up() -> list[Value]:
             b.store(record + ProgramRecord.entry.offset, _address_of(b, MAIN))
             b.store(record + ProgramRecord.constants.offset, _address_of(b, "constant_pool"))
             started = b.call("start_pool", result=S64).ne(0)
             with b.when(started):  # a child has none of its parent's workers
                 b.call("pthread_atfork", 0, 0, b.function_address(start_pool))
-            b.store(state, started.select(b.word(_STARTED), _UNSTARTED), RELEASE)
             return [started.select(zero, OUT_OF_MEMORY)]
+
+        def first() -> list[Value]:
+            if b.target.name == "amx":  # Linux kills a process that touches a tile register without asking first
+                granted = b.call("syscall", *_REQUEST_AMX, result=S64).eq(0)
+                (status,) = b.branch(granted, [zero], set_up, lambda: [b.constant(NO_AMX, S32)])
+            else:
+                (status,) = set_up()
+            b.store(state, status.eq(0).select(b.word(_STARTED), _UNSTARTED), RELEASE)
+            return [status]
 
         def wait() -> list[Value]:
             b.pause()

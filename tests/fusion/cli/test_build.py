@@ -1,7 +1,10 @@
 import ctypes
+import platform
 import re
 import shutil
 import subprocess
+import sys
+from dataclasses import replace
 from pathlib import Path
 
 import jax
@@ -11,7 +14,10 @@ import pytest
 
 import fusion
 from fusion.cli import main
+from fusion.compiler import plan
+from fusion.standalone import build_standalone
 from fusion.toolchain import Library, ObjectCode
+from hlo.read import read_module
 
 X = np.random.default_rng(0).standard_normal((512, 512), np.float32)
 PROGRAM = """
@@ -36,14 +42,18 @@ def source(tmp_path, monkeypatch):
     return Path("f.mlir")
 
 
+def call(image, header, *arrays):
+    symbol = re.search(r"int (f_v1_\w+)\(", header)[1]
+    # glibc has pthread_atfork only in its static part, and nothing here forks.
+    library = Library(ObjectCode((image.replace(b"pthread_atfork", b"getpid".ljust(14, b"\0")),), (symbol,)))
+    run = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p)(library.address(symbol))
+    return run((ctypes.c_void_p * len(arrays))(*(array.ctypes.data for array in arrays)))
+
+
 def test_an_object_file_needs_only_the_c_library(source):
     assert main(["build", str(source), "-o", "f.o", "--threads=1", "--name=f"]) == 0
-    symbol = re.search(r"int (f_v1_\w+)\(", Path("f.h").read_text())[1]
-    # glibc has pthread_atfork only in its static part, and nothing here forks.
-    image = Path("f.o").read_bytes().replace(b"pthread_atfork", b"getpid".ljust(14, b"\0"))
-    library, result = Library(ObjectCode((image,), (symbol,))), np.empty_like(X)
-    run = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p)(library.address(symbol))
-    assert run((ctypes.c_void_p * 2)(X.ctypes.data, result.ctypes.data)) == 0
+    result = np.empty_like(X)
+    assert call(Path("f.o").read_bytes(), Path("f.h").read_text(), X, result) == 0
     assert result.tobytes() == fusion.compile(source)(X)[0].tobytes()
 
 
@@ -68,3 +78,18 @@ def test_a_name_never_becomes_code(tmp_path, capsys):
     assert re.search(r"int [a-z]\w*_run\(const float \*argument0, float \*result0\)", (tmp_path / "odd.h").read_text())
     assert main(["build", str(source), "-o", str(tmp_path / "odd.o"), "--name", "a b"]) == 2
     assert "C identifier" in capsys.readouterr().err
+
+
+@pytest.mark.skipif(
+    (sys.platform, platform.machine()) != ("linux", "x86_64"), reason="it makes Linux's request for AMX"
+)
+def test_a_module_for_amx_asks_for_the_tile_registers():
+    planned = plan(read_module("ROOT x = s32[] parameter(0)"), fusion.Options())
+    # The host's instructions under that name, so that the call runs on any CPU.
+    config = replace(planned.config, target=replace(planned.config.target, name="amx"))
+    built = build_standalone(replace(planned, config=config), "f")
+    granted = ctypes.CDLL(None).syscall(158, 0x1023, 18) == 0
+    result = np.zeros((), np.int32)
+    status = call(built.object_file, built.header, np.array(7, np.int32), result)
+    assert (status, result) == ((0, 7) if granted else (-1, 0))
+    assert b"syscall" in built.object_file and "#define F_NO_AMX (-1)" in built.header
