@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from emitters.target import Target
 from fusion.compiler import compile_module
 from fusion.jax_backend import abi, private
 from fusion.jax_backend.bridge import TARGET, Lease, bridge
@@ -23,6 +24,7 @@ from fusion.options import Options
 from fusion.runtime.artifact import Artifact
 from fusion.runtime.executable import Executable
 from fusion.runtime.native import HUGE_BUFFER_BYTES
+from fusion.toolchain.targets import check_runnable, resolve_target
 from hlo.errors import FusionError
 from hlo.ir import Module
 
@@ -38,6 +40,7 @@ class Program:
     key: int
     artifact: Artifact
     options: Options
+    target: Target  # `options` may say `host`, which is another CPU where a saved program is loaded
     donated: frozenset[int]
     calls: tuple[ForeignCall, ...]
 
@@ -77,9 +80,9 @@ def new_key(module: Module, shared: bool) -> int:
 def compile_program(key: int, module: Module, options: Options, donated: Mapping[int, int]) -> Program:
     artifact = compile_module(with_packed_boundary(module), options, foreign=True, donated=donated).artifact
     calls = tuple(dict(site["config"])["site"] for site in artifact.foreign_sites)
-    # The sites would keep the whole graph alive.
+    target = resolve_target(options.target, options.arch)
     options = replace(options, emitters=())  # a program may be pickled, and needs none of their code
-    return Program(key, replace(artifact, foreign_sites=()), options, frozenset(donated), calls)
+    return Program(key, replace(artifact, foreign_sites=()), options, target, frozenset(donated), calls)
 
 
 def _no_kernel_text(number: int) -> str:
@@ -93,6 +96,8 @@ class _Leased(bytes):
 
 
 def _restore(data: bytes, programs: Sequence[Program]) -> bytes:
+    for program in programs:
+        check_runnable(program.target)
     leased = _Leased(data)
     leased.leases = [bridge().reserve(program.key) for program in programs]
     for program in programs:

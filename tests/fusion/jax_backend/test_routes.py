@@ -3,6 +3,7 @@ import pickle
 import re
 import threading
 import warnings
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -11,9 +12,11 @@ import pytest
 from jax.experimental import checkify, serialize_executable
 
 import fusion.jax_backend
+import fusion.options
 from fusion import FusionError
 from fusion.jax_backend import private
 from fusion.jax_backend.bridge import bridge
+from fusion.toolchain import targets
 
 X = np.linspace(-2, 2, 12, dtype=np.float32).reshape(3, 4)
 
@@ -163,6 +166,15 @@ def test_the_log_says_what_ran_where(compiled, monkeypatch, capsys):
     log = capsys.readouterr().err
     assert re.search(r"jit_logged: \d kernels? in 1 native call, compiled in [\d.]+ ms", log)
     assert "loop" in log and "calls xla_ffi_python_cpu_callback at 1 site" in log
+
+
+def test_a_saved_executable_is_refused_on_a_cpu_that_lacks_its_instructions(compiled, device, monkeypatch):
+    saved = serialize_executable.serialize(compiled(lambda x: x * 5, X)[0])
+    older = replace(targets.resolve_target("host"), features=frozenset())
+    monkeypatch.setattr(targets, "_host", lambda: older)
+    monkeypatch.setattr(fusion.options, "resolve_target", lambda *_: older)
+    with pytest.raises(FusionError, match="cannot run on this machine"):
+        serialize_executable.deserialize_and_load(*saved, backend=device.client)
 
 
 def test_a_process_that_asks_for_fusion_alone(python, compiled, tmp_path):
