@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 
-from fusion.cli.output import write_output
+from fusion.cli.output import STANDARD_STREAM, printable, write_output
 from fusion.cli.source import add_source_arguments, find_kernel, module_from, options_from, source_from
 from fusion.compiler import plan
 from fusion.standalone import build_standalone
@@ -19,6 +19,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(arguments: argparse.Namespace) -> int:
     options = options_from(arguments)
+    if arguments.output == STANDARD_STREAM:
+        raise FusionError("build writes two files, so -o must name a file")
     if options.profile:
         raise FusionError("a built module cannot be profiled: use fusion run --profile")
     if options.config().target.is_gpu:
@@ -29,5 +31,5 @@ def main(arguments: argparse.Namespace) -> int:
     built, stem = build_standalone(planned, arguments.name), arguments.output.removesuffix(".o")
     write_output(f"{stem}.o", built.object_file)
     write_output(f"{stem}.h", built.header)
-    print(f"wrote {stem}.o and {stem}.h")
+    print(printable(f"wrote {stem}.o and {stem}.h"))
     return 0

@@ -9,7 +9,7 @@ from mlir import ir
 
 from emitters.builder.core import new_context
 from fusion import toolchain
-from fusion.cli.output import STANDARD_STREAM, write_output
+from fusion.cli.output import STANDARD_STREAM, printable, write_output
 from fusion.cli.source import add_source_arguments, find_kernel, module_from, options_from, source_from
 from fusion.compiler import Planned, plan
 from fusion.options import Options
@@ -41,7 +41,7 @@ def main(arguments: argparse.Namespace) -> int:
     for name, text in _stages(module, options, arguments.kernel, wanted):
         names.append(name if name not in names else f"{name}.{sum(n.split('.')[0] == name for n in names) + 1}")
         if names[-1] == wanted:
-            write_output(arguments.output, text)
+            write_output(arguments.output, printable(text) if isinstance(text, str) else text)
             return 0
     if wanted != "list":
         raise FusionError(f"there is no stage {wanted} here: the stages are {', '.join(names)}")

@@ -34,6 +34,6 @@ def main(arguments: argparse.Namespace) -> int:
         write_output(arguments.output if arguments.html == STANDARD_STREAM else arguments.html, page)
     if arguments.json:
         write_output(arguments.output, json.dumps(report, indent=2) + "\n")
-    elif not arguments.html:
+    elif not arguments.html or STANDARD_STREAM not in (arguments.html, arguments.output):
         write_output(arguments.output, printable(report_text(report)))
     return 0

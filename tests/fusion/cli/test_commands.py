@@ -110,6 +110,19 @@ def test_every_stage_is_printed_and_is_deterministic(fusion, monkeypatch):
     assert assembly == fusion("emit", GELU, "--stage=asm", "--target=avx512")[1]
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such a name")
+def test_an_odd_file_name_is_spelled_out(fusion):
+    name = "\x1b[2J\udcff.hlo"
+    Path(name).write_text(FUSED)
+    assert r"\x1b[2J\udcff.hlo:7" in fusion("emit", name, "--stage=imported")[1]
+    assert r"wrote \x1b[2J\udcff.hlo.o" in fusion("build", name, "-o", name)[1]
+
+
+def test_a_page_and_the_text_go_to_two_files(fusion):
+    assert fusion("explain", "fused.hlo", "--html=page.html", "-o", "text") == (0, "", "")
+    assert "kernel sum" in Path("text").read_text() and "<script>" in Path("page.html").read_text()
+
+
 @pytest.mark.parametrize(
     ("argv", "cause"),
     [
@@ -125,6 +138,7 @@ def test_every_stage_is_printed_and_is_deterministic(fusion, monkeypatch):
         ("run fused.hlo -o no/folder.npz", "cannot write no/folder.npz"),
         ("run fused.hlo --nonsense", "--nonsense"),
         ("emit fused.hlo --stage nonsense -o kept", "the stages are imported"),
+        ("build fused.hlo -o -", "must name a file"),
         ("nonsense", "invalid choice"),
     ],
 )
