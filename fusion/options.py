@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import math
 import operator
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ from typing import Any
 import platformdirs
 
 from emitters.target import Config, Variant
+from fusion.machine import usable_cpus
 from fusion.toolchain.targets import TARGET_NAMES, resolve_target
 from fusion.tuning.records import load_records
 from hlo.errors import FusionError
@@ -22,34 +22,8 @@ VARIANT_NAMES = ("auto", "scalar", "vector", "threads", "double_buffer")
 
 
 def available_cpus() -> int:
-    """How many CPUs this process can keep busy, given its affinity and its cgroup's quota."""
-    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, min(cpus, MAX_THREADS, *cgroup_quotas()))
-
-
-def cgroup_quotas(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> Iterator[int]:
-    """The CPU quota, rounded up, of each cgroup that this process is in or under."""
-    for line in _words(membership):
-        if line.count(":") < 2:
-            continue
-        _, controllers, group = line.split(":", 2)
-        if controllers and "cpu" not in controllers.split(","):
-            continue
-        own = Path(group.lstrip("/"))
-        for folder in (root / controllers / part for part in (own, *own.parents)):
-            if controllers:
-                limit = _words(folder / "cpu.cfs_quota_us") + _words(folder / "cpu.cfs_period_us")
-            else:
-                limit = _words(folder / "cpu.max")
-            if len(limit) == 2 and all(word.isdigit() and int(word) for word in limit):
-                yield math.ceil(int(limit[0]) / int(limit[1]))
-
-
-def _words(path: Path) -> list[str]:
-    try:
-        return path.read_text().split()
-    except (OSError, UnicodeError):
-        return []
+    """The default number of threads."""
+    return min(usable_cpus(), MAX_THREADS)
 
 
 def _choice(*names: str) -> Callable[[Any], str]:

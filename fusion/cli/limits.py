@@ -2,38 +2,24 @@
 
 from __future__ import annotations
 
-import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import suppress
-from pathlib import Path
 from typing import TypeVar
 
+from fusion.machine import usable_memory_bytes
 from fusion.runtime.artifact import Artifact
 from hlo.errors import FusionError
 
 _T = TypeVar("_T")
-
-_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
-
-
-def memory_bytes() -> int:
-    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    for path in _CGROUP_LIMITS:
-        with suppress(OSError, ValueError):
-            limits.append(int(Path(path).read_text()))
-    return min(limits)
 
 
 def check_memory(artifact: Artifact) -> None:
     """The system would grant the pages, and kill the process only once it had touched too many."""
     sizes = [shape.bytes for shape in (*artifact.parameters, *artifact.results)]
     needed = sum(sizes) + max(sizes, default=0) + artifact.arena_bytes  # one array at a time is also drawn or saved
-    if needed > memory_bytes():
-        raise FusionError(
-            f"running {artifact.name} takes {needed:,} bytes of memory, but this machine has {memory_bytes():,}"
-        )
+    if needed > (usable := usable_memory_bytes()):
+        raise FusionError(f"running {artifact.name} takes {needed:,} bytes of memory, but this machine has {usable:,}")
 
 
 def within(seconds: float, name: str, call: Callable[[], _T]) -> _T:

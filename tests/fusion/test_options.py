@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 
 from emitters.target import Variant
-from fusion.options import Options, available_cpus, cgroup_quotas
+from fusion.machine import cpu_quotas, memory_limits
+from fusion.options import Options, available_cpus
 from hlo.errors import FusionError
 
 
@@ -66,9 +67,12 @@ def test_threads_follow_affinity():
         os.sched_setaffinity(0, cpus)
 
 
-def test_quotas_of_both_cgroup_versions_and_of_parents(tmp_path):
+def test_limits_of_both_cgroup_versions_and_of_parents(tmp_path):
     files = {
         "membership": "0::/a/b\n4:cpu,cpuacct:/job\n5:memory:/job\n",
+        "a/b/memory.max": "4096",
+        "a/memory.max": "max",
+        "memory/memory.limit_in_bytes": "8192",
         "a/b/cpu.max": "max 100000",
         "a/cpu.max": "250000 100000",
         "cpu,cpuacct/job/cpu.cfs_quota_us": "50000",
@@ -79,4 +83,5 @@ def test_quotas_of_both_cgroup_versions_and_of_parents(tmp_path):
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    assert list(cgroup_quotas(tmp_path, tmp_path / "membership")) == [3, 1]
+    assert list(cpu_quotas(tmp_path, tmp_path / "membership")) == [3, 1]
+    assert list(memory_limits(tmp_path, tmp_path / "membership")) == [4096, 8192]
