@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
@@ -123,9 +123,8 @@ class Options:
     @classmethod
     def resolve(cls, **keywords: Any) -> Options:
         """Keywords over `FUSION_<NAME>` variables over defaults. A keyword of None counts as not given."""
+        check_option_names(keywords)
         names = [option.name for option in fields(cls)]
-        if unknown := sorted(keywords.keys() - names):
-            raise FusionError(f"unknown option {', '.join(unknown)}: the options are {', '.join(names)}")
         values: dict[str, Any] = {name: text for name in names if (text := os.environ.get(_variable(name)))}
         return cls(**values | {name: value for name, value in keywords.items() if value is not None})
 
@@ -144,6 +143,12 @@ class Options:
             records,
             emitters=self.emitters,
         )
+
+
+def check_option_names(given: Iterable[str]) -> None:
+    names = [option.name for option in fields(Options)]
+    if unknown := sorted(set(given) - set(names)):
+        raise FusionError(f"unknown option {', '.join(unknown)}: the options are {', '.join(names)}")
 
 
 def _variable(name: str) -> str:

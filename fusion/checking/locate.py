@@ -15,6 +15,7 @@ from fusion.compiler import Planned, load
 from fusion.options import Options
 from fusion.planning.kernels import SharedKernel
 from fusion.planning.steps import Block, Launch, View
+from fusion.runtime.arrays import logical_view
 from hlo.errors import UnsupportedError
 from hlo.ir import Instruction
 from hlo.shape import Shape
@@ -64,10 +65,7 @@ def first_difference(
 
 
 def _as(array: np.ndarray, shape: Shape) -> np.ndarray:
-    """The logical array that these bytes are under a shape and its layout."""
-    order = shape.minor_to_major[::-1]
-    stored = np.ascontiguousarray(array).reshape(-1).view(shape.dtype.numpy).reshape([shape.dims[d] for d in order])
-    return stored.transpose(np.argsort(order))
+    return logical_view(np.ascontiguousarray(array), shape)
 
 
 def _logical(fusion: Fusion, values: Sequence[Instruction], arrays: Sequence[np.ndarray]) -> list[np.ndarray]:

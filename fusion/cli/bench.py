@@ -26,6 +26,7 @@ from fusion.measuring.roofline import Roofline
 from fusion.measuring.timing import best_seconds, kernel_timings
 from fusion.measuring.trace import trace_json
 from fusion.options import Options
+from fusion.wording import counted
 from hlo.errors import FusionError, UnsupportedError
 from hlo.ir import Computation
 
@@ -127,7 +128,7 @@ def _microseconds(seconds: float | None) -> str:
 
 def _table(benchmark: Benchmark, top: int) -> Iterator[str]:
     rates = ", ".join(f"{rate / 1e9:.0f} over {size_text(size)}" for size, rate in benchmark.bandwidths.items())
-    yield f"{benchmark.name} on {benchmark.cpu} with {benchmark.threads} thread{'s' * (benchmark.threads != 1)}"
+    yield f"{benchmark.name} on {benchmark.cpu} with {counted(benchmark.threads, 'thread')}"
     yield f"roofline: {benchmark.peak_flops / 1e9:.0f} GFLOP/s in f32; GB/s: {rates}"
     kernels, compared = benchmark.slowest, any(kernel.alone for kernel in benchmark.kernels)
     total = sum(kernel.total_seconds for kernel in kernels) or 1

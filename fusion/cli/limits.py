@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future
 from typing import TypeVar
 
 from fusion.machine import usable_memory_bytes
 from fusion.runtime.artifact import Artifact
+from fusion.runtime.background import in_background
 from hlo.errors import FusionError
 
 _T = TypeVar("_T")
@@ -24,15 +24,7 @@ def check_memory(artifact: Artifact) -> None:
 
 def within(seconds: float, name: str, call: Callable[[], _T]) -> _T:
     """Native code cannot be interrupted, so it runs on a thread that a time limit or Ctrl-C can leave behind."""
-    outcome: Future[_T] = Future()
-
-    def work() -> None:
-        try:
-            outcome.set_result(call())
-        except BaseException as error:
-            outcome.set_exception(error)
-
-    threading.Thread(target=work, daemon=True).start()
+    outcome = in_background(call, name, daemon=True)
     try:
         return outcome.result(min(seconds, threading.TIMEOUT_MAX))
     except TimeoutError:

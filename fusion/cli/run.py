@@ -20,6 +20,7 @@ from fusion.compiler import Planned, compile_module, load, plan
 from fusion.options import Options
 from fusion.runtime.arrays import as_array, shape_of
 from fusion.runtime.executable import Executable
+from fusion.wording import counted
 from hlo.errors import FusionError
 from hlo.ir import Module
 
@@ -55,7 +56,7 @@ def main(arguments: argparse.Namespace) -> int:
     results, seconds = within(arguments.timeout, executable.artifact.name, lambda: _timed(executable, inputs))
 
     report = sys.stderr if arguments.output == STANDARD_STREAM else sys.stdout
-    kernels = f"{len(executable.kernels)} kernel{'s' * (len(executable.kernels) != 1)}"
+    kernels = counted(len(executable.kernels), "kernel")
     times = f"compiled in {compile_seconds * 1e3:.0f} ms, first call {seconds * 1e3:.3f} ms"
     print(f"{printable(executable.artifact.name)}: {kernels}, {times}", file=report)
     for number, result in enumerate(results):

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 
 from fusion.explaining.report import Report
+from fusion.wording import counted
 from indexing import WorkDimensions
 
 _MOST_ROWS = 12
@@ -16,10 +17,10 @@ _MOST_ROWS = 12
 def report_text(report: Report) -> str:
     kernels = report["kernels"]
     counts = ", ".join(f"{count} {name}" for name, count in Counter(k["emitter"] for k in kernels).most_common())
-    threads = "" if any("gpu" in kernel for kernel in kernels) else f" with {_counted(report['threads'], 'thread')}"
+    threads = "" if any("gpu" in kernel for kernel in kernels) else f" with {counted(report['threads'], 'thread')}"
     lines = [
         f"{report['module']} for {report['cpu']}{threads}: "
-        f"{_counted(len(kernels), 'kernel')}{f' ({counts})' if counts else ''}, "
+        f"{counted(len(kernels), 'kernel')}{f' ({counts})' if counts else ''}, "
         f"an arena of {report['arena_bytes']:,} bytes"
     ]
     if report["foreign_calls"]:
@@ -79,7 +80,3 @@ def _by_file(sources: Sequence[str]) -> Iterator[str]:
 def _array(array: Report) -> str:
     place = f", in the buffer of {array['overwrites']}" if array.get("overwrites") else ""
     return f"{array['name']} {array['shape']}{place}"
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"

@@ -2,12 +2,8 @@
 
 from __future__ import annotations
 
-import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,11 +19,11 @@ from fusion.jax_backend.programs import Program, compile_program, new_key
 from fusion.jax_backend.regions import Segment, Splitter
 from fusion.jax_backend.stablehlo import attributes_of, body_of, functions, is_token, ops_of, terminator, tokens_last
 from fusion.options import Options
+from fusion.runtime.background import in_background
+from fusion.toolchain.targets import GPU_TARGET_NAMES
 from hlo.errors import FusionError, UnsupportedError
 from hlo.ir import Module
 from hlo.read.lowering import run_passes
-
-_GPU_TARGETS = ("cuda", "rocm", "vulkan")
 
 
 @dataclass(frozen=True)
@@ -48,7 +44,7 @@ class Outcome:
 
 def compile_request(request: Request) -> Any:
     start, options = time.perf_counter(), Options.resolve()
-    if options.target in _GPU_TARGETS:
+    if options.target in GPU_TARGET_NAMES:
         raise FusionError(f"under JAX the target must be a CPU, but FUSION_TARGET is {options.target}")
     with request.module.context, ir.Location.unknown():
         name = request.module.operation.attributes["sym_name"].value
@@ -126,32 +122,15 @@ def _compile_both(
     if not parts:
         return Outcome(None, [], leftovers)
     leases = [bridge().reserve(part.key) for part in parts]
-    with _alongside(lambda: request.compile(module)) as executable:
+    executable = in_background(lambda: request.compile(module), "hlo-fusion XLA compile")
+    try:
         programs = [compile_program(part.key, part.module, options, part.donated) for part in parts]
         for program in programs:
             program.load(request.host_callbacks)
+    finally:
+        executable.exception()  # XLA must be done with the MLIR context before anyone else touches it
     del leases  # the executable now holds the programs
     return Outcome(executable.result(), programs, leftovers)
-
-
-@contextmanager
-def _alongside(work: Callable[[], Any]) -> Iterator[Future[Any]]:
-    future: Future[Any] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(work())
-        except BaseException as error:
-            future.set_exception(error)
-
-    try:
-        threading.Thread(target=run, name="hlo-fusion XLA compile").start()
-    except RuntimeError:  # no thread starts once Python is shutting down
-        run()
-    try:
-        yield future
-    finally:
-        future.exception()  # XLA must be done with the MLIR context before anyone else touches it
 
 
 def _whole_of_main(module: Any) -> tuple[Any, list[Segment]]:

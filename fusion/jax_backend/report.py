@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from fusion.jax_backend.placement import Leftover
 from fusion.jax_backend.programs import Program
 from fusion.options import Options
+from fusion.wording import counted
 from hlo.errors import UnsupportedError
 
 
@@ -30,17 +31,13 @@ def log(name: str, programs: Sequence[Program], leftovers: Sequence[Leftover], s
     """The lines that follow the compiler's own, which list the kernels."""
     kernels = sum(len(program.artifact.kernels) for program in programs)
     lines = [
-        f"fusion: {name}: {_count(kernels, 'kernel')} in {_count(len(programs), 'native call')}, "
+        f"fusion: {name}: {counted(kernels, 'kernel')} in {counted(len(programs), 'native call')}, "
         f"compiled in {1e3 * seconds:.1f} ms"
     ]
     sites = Counter(call.target for program in programs for call in program.calls)
-    lines += [f"  calls {target} at {_count(count, 'site')}" for target, count in sites.items()]
+    lines += [f"  calls {target} at {counted(count, 'site')}" for target, count in sites.items()]
     lines += [
         f"  {'left' if leftover.foreign else 'falls back'} to XLA: {leftover.name}: {leftover.reason}"
         for leftover in leftovers
     ]
     print("\n".join(lines), file=sys.stderr, flush=True)
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"

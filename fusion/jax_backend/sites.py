@@ -12,6 +12,7 @@ import numpy as np
 from fusion.jax_backend import abi, private
 from fusion.jax_backend.bridge import bridge, function_address
 from fusion.jax_backend.foreign import Attributes, ForeignCall, Numbers
+from fusion.runtime.arrays import logical_view
 from hlo.errors import FusionError
 from hlo.shape import Shape
 
@@ -131,6 +132,4 @@ class _PythonSite:
 def _view(address: int, shape: Shape) -> np.ndarray:
     if not shape.size:
         return np.empty(shape.dims, shape.dtype.numpy)
-    strides = [stride * shape.dtype.bytes for stride in shape.strides]
-    memory = np.ctypeslib.as_array((ctypes.c_uint8 * shape.bytes).from_address(address))
-    return np.ndarray(shape.dims, shape.dtype.numpy, memory, 0, strides)
+    return logical_view(np.ctypeslib.as_array((ctypes.c_uint8 * shape.bytes).from_address(address)), shape)

@@ -39,6 +39,12 @@ def allocate(shape: Shape) -> np.ndarray:
     return np.ndarray(shape.dims, shape.dtype.numpy, memory, -address % alignment)
 
 
+def logical_view(memory: np.ndarray, shape: Shape) -> np.ndarray:
+    """The array that the bytes of a contiguous one are, under a shape and its layout."""
+    strides = [stride * shape.dtype.bytes for stride in shape.strides]
+    return np.ndarray(shape.dims, shape.dtype.numpy, memory.reshape(-1).view(np.uint8), 0, strides)
+
+
 def as_array(number: int, argument: Any) -> np.ndarray:
     try:
         array = np.asarray(argument)

@@ -6,7 +6,7 @@ import hashlib
 import re
 from dataclasses import dataclass
 
-from fusion.compiler import Planned
+from fusion.compiler import Planned, refuse_foreign
 from fusion.standalone.header import FORMAT_VERSION, c_header
 from fusion.standalone.object_file import object_file
 from hlo.errors import FusionError, UnsupportedError
@@ -26,8 +26,7 @@ def build_standalone(planned: Planned, name: str | None = None) -> Standalone:
         name = re.sub(r"^(?![A-Za-z])", "module_", re.sub(r"[^A-Za-z0-9]+", "_", planned.module.name).strip("_"))
     if not _IDENTIFIER.fullmatch(name):
         raise FusionError(f"the name {name!r} must be a C identifier that starts with a letter")
-    for site in planned.program.foreign_sites:
-        raise UnsupportedError(f"the custom call {site['target']} can only run under JAX", site)
+    refuse_foreign(planned)
     # A header of another format or for other shapes names another symbol, and so does not link.
     entry = planned.module.entry
     signature = repr([[(value.dtype, value.dims) for value in group] for group in (entry.parameters, entry.roots)])

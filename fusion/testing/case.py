@@ -7,14 +7,13 @@ import io
 import re
 import shlex
 from collections.abc import Callable, Mapping
-from dataclasses import fields
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from fusion.cli.arrays import random_arrays
 from fusion.compiler import Planned, load, plan, refuse_foreign
-from fusion.options import Options
+from fusion.options import Options, check_option_names
 from fusion.planning.kernels import SharedKernel
 from fusion.testing.stores import StoreRecord, record_stores
 from fusion.toolchain.targets import check_runnable
@@ -85,9 +84,7 @@ class Case:
 
 
 def _options(given: Mapping[str, Any]) -> Options:
-    names = [option.name for option in fields(Options)]
-    if unknown := sorted(given.keys() - names):
-        raise FusionError(f"unknown option {', '.join(unknown)}: the options are {', '.join(names)}")
+    check_option_names(given)
     return Options(**given)
 
 

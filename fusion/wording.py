@@ -1,0 +1,5 @@
+"""Phrases that reports and logs share."""
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
