@@ -47,13 +47,6 @@ def _item(b: SystemBuilder, array: Value, number: Value | int) -> Value:
     return b.load(array + number * WORD)
 
 
-def _stack(b: SystemBuilder, size: Value) -> Value:
-    """The address of bytes that last until the function returns."""
-    attributes = {"elem_type": b.attribute("i8"), "alignment": b.attribute("16 : i64")}
-    pointer = b.op("llvm.alloca", [size.raw], [ir.Type.parse("!llvm.ptr")], attributes).result
-    return Value(b, b.op("llvm.ptrtoint", [pointer], [b.type(S64)]).result, S64)
-
-
 def _call_xla(b: SystemBuilder, function: str, arguments: Struct) -> Value:
     return b.call_address(_process(b).follow("api", abi.Api)[function], arguments.address, result=S64)
 
@@ -127,7 +120,7 @@ def _execute(b: SystemBuilder, address: Value) -> Value:
     def run(program: Struct) -> Value:
         process = _process(b)
         host = Struct.local(b, abi.Host, hook=process["hook"], frame=address, program=program.address, error=0)
-        table = _stack(b, (program["arguments"] + program["results"]) * WORD)
+        table = b.stack((program["arguments"] + program["results"]) * WORD)
         for side, start in (("arguments", table), ("results", table + program["arguments"] * WORD)):
             buffers = frame.part(side)["items"]
             with b.count(0, program[side]) as number:  # any tokens come last
@@ -168,7 +161,7 @@ def _call_python(b: SystemBuilder, site: Struct, table: Value) -> Value:
 def _call_handler(b: SystemBuilder, host: Struct, site: Struct, table: Value) -> Value:
     """Call another FFI handler as XLA would, in the context that XLA gave to ours."""
     count = site["count"]
-    pointers, buffers = _stack(b, count * WORD), _stack(b, count * ctypes.sizeof(abi.Buffer))
+    pointers, buffers = b.stack(count * WORD), b.stack(count * ctypes.sizeof(abi.Buffer))
     with b.count(0, count) as number:
         operand = site.follow("operands", abi.Operand, number)
         buffer = Struct(b, abi.Buffer, buffers + number * ctypes.sizeof(abi.Buffer))

@@ -17,6 +17,14 @@ def pointer_type() -> ir.Type:
     return ir.Type.parse("!llvm.ptr")
 
 
+def call_attributes(operands: int) -> dict[str, ir.Attribute]:
+    """What `llvm.call` and `llvm.call_intrinsic` need, with no operand bundles."""
+    return {
+        "operandSegmentSizes": ir.DenseI32ArrayAttr.get([operands, 0]),
+        "op_bundle_sizes": ir.DenseI32ArrayAttr.get([]),
+    }
+
+
 def _bytes_type(size: int) -> ir.Attribute:
     return ir.TypeAttr.get(ir.Type.parse(f"!llvm.array<{size} x i8>"))
 
@@ -94,21 +102,15 @@ class PointerBuilder(Builder):
     ) -> ir.Operation:
         """Call a function by its name or through a pointer."""
         operands = list(arguments) if isinstance(callee, str) else [callee, *arguments]
-        attributes = self._call_attributes(len(operands))
+        attributes = call_attributes(len(operands))
         if isinstance(callee, str):
             attributes["callee"] = self._symbol(callee)
         return self.op("llvm.call", operands, results, attributes)
 
     def clock(self) -> Value:
         """The processor's cycle counter."""
-        attributes = {**self._call_attributes(0), "intrin": ir.StringAttr.get("llvm.readcyclecounter")}
+        attributes = {**call_attributes(0), "intrin": ir.StringAttr.get("llvm.readcyclecounter")}
         return Value(self, self.op("llvm.call_intrinsic", [], [self.type(S64)], attributes).result, S64)
-
-    def _call_attributes(self, operands: int) -> dict[str, ir.Attribute]:
-        return {
-            "operandSegmentSizes": self.attribute(f"array<i32: {operands}, 0>"),
-            "op_bundle_sizes": self.attribute("array<i32>"),
-        }
 
     def _symbol(self, name: str) -> ir.Attribute:
         return ir.FlatSymbolRefAttr.get(name)

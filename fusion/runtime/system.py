@@ -10,6 +10,7 @@ from mlir import ir
 
 from emitters.builder import Builder, Value
 from emitters.target import Config, Target
+from fusion.runtime.pointers import call_attributes, pointer_type
 from fusion.toolchain.targets import is_x86
 from hlo.dtypes import S32, S64, DType
 
@@ -47,7 +48,7 @@ class SystemBuilder(Builder):
         if not public:
             self.function.attributes["sym_visibility"] = ir.StringAttr.get("private")
         self.words = [Value(self, argument, S64) for argument in self.arguments]
-        self._pointer_type = ir.Type.parse("!llvm.ptr")
+        self._pointer_type = pointer_type()
 
     def word(self, value: Value | int) -> Value:
         return value.to(S64) if isinstance(value, Value) else self.constant(value, S64)
@@ -104,6 +105,11 @@ class SystemBuilder(Builder):
         self._at = inner
         return self._address(pointer)
 
+    def stack(self, size: Value) -> Value:
+        """The address of bytes on this function's stack, whose number is known only at run time."""
+        attributes = {"elem_type": self.attribute("i8"), "alignment": self.attribute("16 : i64")}
+        return self._address(self.op("llvm.alloca", [size.raw], [self._pointer_type], attributes).result)
+
     def global_word(self, name: str) -> Value:
         """The address of a word that all functions share. It starts as zero."""
         if name not in ir.SymbolTable(self.module.operation):
@@ -115,6 +121,10 @@ class SystemBuilder(Builder):
             }
             with self.inside(self.module.body):
                 self.op("llvm.mlir.global", [], [], attributes, 1)
+        return self.address_of(name)
+
+    def address_of(self, name: str) -> Value:
+        """The address of a global, or of a function in the LLVM dialect."""
         attributes = {"global_name": ir.FlatSymbolRefAttr.get(name)}
         return self._address(self.op("llvm.mlir.addressof", [], [self._pointer_type], attributes).result)
 
@@ -137,7 +147,8 @@ class SystemBuilder(Builder):
 
     def call_address(self, address: Value, *arguments: Value, result: DType | None = None) -> Value:
         operands = [self._pointer(address), *(argument.raw for argument in arguments)]
-        op = self.op("llvm.call", operands, [] if result is None else [self.type(result)], self._segments(operands))
+        results = [] if result is None else [self.type(result)]
+        op = self.op("llvm.call", operands, results, call_attributes(len(operands)))
         return self.word(0) if result is None else Value(self, op.result, result)
 
     def function_address(self, function: SystemBuilder) -> Value:
@@ -147,14 +158,8 @@ class SystemBuilder(Builder):
         return self._address(self.op("builtin.unrealized_conversion_cast", [constant], [self._pointer_type]).result)
 
     def _intrinsic(self, name: str, operands: list[ir.Value], results: list[ir.Type]) -> ir.Operation:
-        attributes = {"intrin": ir.StringAttr.get(name), **self._segments(operands)}
+        attributes = {"intrin": ir.StringAttr.get(name), **call_attributes(len(operands))}
         return self.op("llvm.call_intrinsic", operands, results, attributes)
-
-    def _segments(self, operands: list[ir.Value]) -> dict[str, ir.Attribute]:
-        return {
-            "operandSegmentSizes": ir.DenseI32ArrayAttr.get([len(operands), 0]),
-            "op_bundle_sizes": ir.DenseI32ArrayAttr.get([]),
-        }
 
     # The machine
 

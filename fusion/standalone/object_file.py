@@ -71,11 +71,6 @@ def _retype_fork_join(module: ir.Module, config: Config) -> None:
     b.finish()
 
 
-def _address_of(b: SystemBuilder, name: str) -> Value:
-    pointer = b.op("llvm.mlir.addressof", [], [pointer_type()], {"global_name": ir.FlatSymbolRefAttr.get(name)}).result
-    return Value(b, b.op("llvm.ptrtoint", [pointer], [b.type(S64)]).result, S64)
-
-
 def _emit_start_pool(b: SystemBuilder) -> None:
     """() -> the pool's memory, or 0. It is never freed."""
     memory = b.call("calloc", 1, POOL_BYTES, result=S64)
@@ -86,12 +81,12 @@ def _emit_start_pool(b: SystemBuilder) -> None:
 
 def _emit_entry(b: SystemBuilder, start_pool: SystemBuilder) -> None:
     """(buffers) -> status. The first call starts the runtime, and any that overlap it wait."""
-    state, record = b.global_word("runtime_state"), _address_of(b, "program_record")
+    state, record = b.global_word("runtime_state"), b.address_of("program_record")
 
     def start(_: list[Value]) -> list[Value]:
         def set_up() -> list[Value]:
-            b.store(record + ProgramRecord.entry.offset, _address_of(b, MAIN))
-            b.store(record + ProgramRecord.constants.offset, _address_of(b, "constant_pool"))
+            b.store(record + ProgramRecord.entry.offset, b.address_of(MAIN))
+            b.store(record + ProgramRecord.constants.offset, b.address_of("constant_pool"))
             started = b.call("start_pool", result=S64).ne(0)
             with b.when(started):  # a child has none of its parent's workers
                 b.call("pthread_atfork", 0, 0, b.function_address(start_pool))

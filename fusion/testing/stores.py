@@ -21,6 +21,7 @@ from fusion.cli.arrays import random_arrays
 from fusion.options import Options
 from fusion.runtime import native
 from fusion.runtime.arrays import allocate
+from fusion.runtime.pointers import call_attributes
 from fusion.toolchain import Library, compile_objects
 from fusion.toolchain.targets import check_runnable
 from hlo.dtypes import U8
@@ -133,11 +134,7 @@ def _instrument(hook: int, module: ir.Module) -> None:
         with ir.InsertionPoint(op):
             for pointer, size in _writes(op):
                 callee = _op("llvm.inttoptr", pointer.type, _integer(hook))
-                attributes = {
-                    "operandSegmentSizes": ir.DenseI32ArrayAttr.get([3, 0]),
-                    "op_bundle_sizes": ir.DenseI32ArrayAttr.get([]),
-                }
-                ir.Operation.create("llvm.call", [], [callee, pointer, size], attributes)
+                ir.Operation.create("llvm.call", [], [callee, pointer, size], call_attributes(3))
 
 
 def _writes(op: ir.Operation) -> Iterator[tuple[ir.Value, ir.Value]]:
