@@ -22,7 +22,6 @@ from fusion.toolchain import Library
 from fusion.toolchain.targets import check_runnable
 from hlo.dtypes import U8
 from hlo.errors import FusionError
-from hlo.ir import Instruction
 from hlo.shape import Shape
 
 
@@ -58,10 +57,6 @@ class Executable:
     def temp_bytes(self) -> int:
         """The arena and the scratch of one call."""
         return self.artifact.arena_bytes + self.artifact.scratch_bytes
-
-    @property
-    def foreign_sites(self) -> tuple[Instruction, ...]:
-        return self.artifact.foreign_sites
 
     @property
     def handle(self) -> int:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from fusion.compiler import Planned, refuse_foreign
 from fusion.standalone.header import FORMAT_VERSION, c_header
 from fusion.standalone.object_file import object_file
-from hlo.errors import FusionError, UnsupportedError
+from hlo.errors import FusionError
 
 _IDENTIFIER = re.compile(r"[A-Za-z][A-Za-z0-9_]*")
 

@@ -80,9 +80,7 @@ def test_a_name_never_becomes_code(tmp_path, capsys):
     assert "C identifier" in capsys.readouterr().err
 
 
-@pytest.mark.skipif(
-    (sys.platform, platform.machine()) != ("linux", "x86_64"), reason="it makes Linux's request for AMX"
-)
+@pytest.mark.skipif((sys.platform, platform.machine()) != ("linux", "x86_64"), reason="the request is Linux's")
 def test_a_module_for_amx_asks_for_the_tile_registers():
     planned = plan(read_module("ROOT x = s32[] parameter(0)"), fusion.Options())
     # The host's instructions under that name, so that the call runs on any CPU.
