@@ -7,10 +7,11 @@ Updates that differ along a *free* axis can never meet, so those axes may be mov
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+import operator
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, reduce
 
 from emitters import elemental
 from emitters.buffer import Buffer
@@ -23,7 +24,7 @@ from emitters.standalone import each_vector, flat, is_cheap, live_results, loops
 from emitters.target import Config
 from hlo.dtypes import S64, U64
 from hlo.ir import Instruction, post_order
-from indexing.expr import ZERO, Expr, constant
+from indexing.expr import ZERO, Expr, Index, constant
 from indexing.reads import delinearize, identity_index
 from indexing.work import WorkDimensions
 
@@ -74,6 +75,17 @@ class Axes:
 
     def window(self, dimension: int) -> int:
         return self.updates[0].dims[self.of_operand[dimension]] if dimension in self.of_operand else 1
+
+    def source(self, point: Point) -> Index:
+        """The index of an update."""
+        return tuple(point.get(axis, ZERO) for axis in range(self.updates[0].shape.rank))
+
+    def target(self, origin: Mapping[int, Expr], source: Index) -> Index:
+        """The element that the update at `source` reaches, in the window that starts at `origin`."""
+        return tuple(
+            origin.get(d, ZERO) + (source[self.of_operand[d]] if d in self.of_operand else 0)
+            for d in range(self.op.shape.rank)
+        )
 
     @cached_property
     def outer(self) -> list[int]:
@@ -134,12 +146,20 @@ def may_fuse(op: Instruction, number: int) -> bool:
     return is_cheap(op.operands[number]) or (number > len(op.shapes) and run >= _OWNED_WINDOW_BYTES)
 
 
-def plan(fusion: Fusion, config: Config) -> KernelPlan | Refusal:
+def sole_scatter(fusion: Fusion) -> Instruction | Refusal:
+    """The scatter that `fusion` consists of, if its combiner can run in lanes."""
     op = sole_hero(fusion, ("scatter",), "a scatter")
     if isinstance(op, Refusal):
         return op
     if not elemental.is_lanewise(op["body"]):
         return Refusal(f"the combiner of {op.name} holds more than elementwise ops on scalars")
+    return op
+
+
+def plan(fusion: Fusion, config: Config) -> KernelPlan | Refusal:
+    op = sole_scatter(fusion)
+    if isinstance(op, Refusal):
+        return op
     axes, live, count = Axes(op), live_results(fusion), len(op.shapes)
     taken = set(post_order(op.operands[count:], set(fusion.inputs)))
     aliases, accumulators, copies = {}, [], []
@@ -211,10 +231,12 @@ def window_starts(kernel: KernelBuilder, axes: Axes, point: Point) -> tuple[dict
         # In 64 unsigned bits a negative start is a huge one, and no bound overflows.
         starts[d] = kernel.value(axes.indices, index).to(S64).to(U64)
         checks.append(starts[d] <= op.dims[d] - axes.window(d))
-    inside = checks[0]
-    for check in checks[1:]:
-        inside &= check
-    return starts, inside
+    return starts, reduce(operator.and_, checks)
+
+
+def window_origin(kernel: KernelBuilder, axes: Axes, starts: Mapping[int, Value]) -> dict[int, Expr]:
+    """The starts as indices, where the window is known to lie inside the operand."""
+    return {d: position(kernel, start, axes.op.dims[d] - axes.window(d) + 1) for d, start in starts.items()}
 
 
 def _apply_window(
@@ -225,11 +247,8 @@ def _apply_window(
     starts, inside = window_starts(kernel, axes, points[0])
 
     def combine(point: Point) -> None:
-        source = tuple(point.get(axis, ZERO) for axis in range(axes.updates[0].shape.rank))
-        target = tuple(
-            origin.get(d, ZERO) + (point[axes.of_operand[d]] if d in axes.of_operand else 0)
-            for d in range(op.shape.rank)
-        )
+        source = axes.source(point)
+        target = axes.target(origin, source)
         old = [replace(buffer).load(target) for buffer in buffers]  # a new Buffer remembers no earlier load
         new = elemental.call(op["body"], [*old, *(kernel.value(update, source) for update in axes.updates)])
         for buffer, value in zip(buffers, new, strict=True):
@@ -237,7 +256,7 @@ def _apply_window(
 
     run, looped = axes.contiguous, [axis for axis in axes.inner if axis not in axes.contiguous]
     with nullcontext() if checked else kernel.builder.when(inside):
-        origin = {d: position(kernel, start, op.dims[d] - axes.window(d) + 1) for d, start in starts.items()}
+        origin = window_origin(kernel, axes, starts)
         with loops(kernel, axes.sizes(looped)) as steps:
 
             def vector(along: Expr) -> None:

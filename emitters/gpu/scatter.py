@@ -22,13 +22,13 @@ from emitters.gpu.thread_maps import GpuSchedule, Placement, below
 from emitters.monoid import commutative_opcodes
 from emitters.nest import Write
 from emitters.plan import KernelPlan, Refusal
-from emitters.scatter import Axes, window_starts
-from emitters.standalone import live_results, loops, position, sole_hero
+from emitters.scatter import Axes, sole_scatter, window_origin, window_starts
+from emitters.standalone import live_results, loops
 from emitters.target import Config
 from hlo import dtypes
 from hlo.dtypes import PRED, U8
 from hlo.ir import post_order
-from indexing.expr import ZERO, Expr, Index
+from indexing.expr import Expr, Index
 from indexing.reads import delinearize, identity_index, offset_in
 from indexing.work import WorkDimensions
 
@@ -65,8 +65,7 @@ class Scatter(GpuSchedule):
 
     def source(self, number: Expr, steps: Index) -> Index:
         spread = delinearize(number, self.axes.sizes(self.parallel))
-        point = dict(zip((*self.parallel, *self.serial), (*spread, *steps), strict=True))
-        return tuple(point.get(axis, ZERO) for axis in range(self.axes.updates[0].shape.rank))
+        return self.axes.source(dict(zip((*self.parallel, *self.serial), (*spread, *steps), strict=True)))
 
     def placements(self, plan: KernelPlan, group: Expr, thread: Expr) -> Iterator[Placement]:
         """Only the reads of the updates: where a thread writes is data."""
@@ -83,11 +82,9 @@ def colliding_axes(axes: Axes) -> list[int]:
 
 
 def plan(fusion: Fusion, config: Config) -> KernelPlan | Refusal:
-    op = sole_hero(fusion, ("scatter",), "a scatter")
+    op = sole_scatter(fusion)
     if isinstance(op, Refusal):
         return op
-    if not elemental.is_lanewise(op["body"]):
-        return Refusal(f"the combiner of {op.name} holds more than elementwise ops on scalars")
     axes, live, count = Axes(op), live_results(fusion), len(op.shapes)
     colliding = colliding_axes(axes)
     atomics = commutative_opcodes(op["body"]) if colliding else ()
@@ -120,11 +117,7 @@ def emit(plan: KernelPlan, kernel: GpuKernel) -> None:
         source = schedule.source(number, tuple(steps))
         starts, inside = window_starts(kernel, axes, dict(enumerate(source)))
         with kernel.builder.when(inside):
-            origin = {d: position(kernel, start, op.dims[d] - axes.window(d) + 1) for d, start in starts.items()}
-            target = tuple(
-                origin.get(d, ZERO) + (source[axes.of_operand[d]] if d in axes.of_operand else 0)
-                for d in range(op.shape.rank)
-            )
+            target = axes.target(window_origin(kernel, axes, starts), source)
             updates = {n: kernel.value(axes.updates[n], source) for n in buffers}
             if schedule.atomics:
                 for n, buffer in buffers.items():
