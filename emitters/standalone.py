@@ -14,7 +14,8 @@ from hlo.dtypes import DType
 from hlo.ir import Instruction
 from hlo.opcodes import OPCODES
 from hlo.shape import Shape
-from indexing.expr import Expr
+from indexing.expr import Expr, Index
+from indexing.reads import delinearize
 
 STACK_BYTES = 256 << 10  # a workspace beyond this lives in the arena
 _UNROLLED_VECTORS = 2
@@ -68,11 +69,6 @@ def loops(kernel: KernelBuilder, sizes: Sequence[int]) -> Iterator[list[Expr]]:
         yield [stack.enter_context(kernel.loop(0, size)) for size in sizes]
 
 
-def slot_count(tasks: int, threads: int) -> int:
-    """How many workspaces in the arena `tasks` independent tasks take turns in."""
-    return min(tasks, threads)
-
-
 @contextmanager
 def share_of(kernel: KernelBuilder, slot: Expr, slots: int, tasks: int) -> Iterator[Expr]:
     """A loop over the consecutive tasks that fall to one of `slots` work groups."""
@@ -81,6 +77,17 @@ def share_of(kernel: KernelBuilder, slot: Expr, slots: int, tasks: int) -> Itera
     else:
         with kernel.loop(slot * tasks // slots, (slot + 1) * tasks // slots, range(tasks)) as task:
             yield task
+
+
+def index_along(dims: Sequence[int], axis: int, line: Expr, step: Expr) -> Index:
+    """The index of `step` along `axis`, in the line with this row-major number among the other dimensions."""
+    others = delinearize(line, (*dims[:axis], *dims[axis + 1 :]))
+    return (*others[:axis], step, *others[axis:])
+
+
+def power_of_two_above(count: int) -> int:
+    """The least power of two that is `count` or more."""
+    return 1 << max(0, count - 1).bit_length()
 
 
 def flat(dtype: DType, size: int) -> Shape:

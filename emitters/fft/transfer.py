@@ -13,9 +13,9 @@ from emitters.builder.memory import Memory
 from emitters.indices import lane
 from emitters.kernel import KernelBuilder
 from emitters.number import Number
+from emitters.standalone import index_along
 from hlo.ir import Instruction
 from indexing.expr import Expr, Index
-from indexing.reads import delinearize
 
 
 @dataclass(frozen=True)
@@ -103,5 +103,4 @@ class Side:
         self.kernel.outputs[part].store(index, value if self.divisor == 1 else value * (1 / self.divisor))
 
     def _index(self, signal: Expr | int, point: Expr) -> Index:
-        others = delinearize(self.first + signal, self.dims[: self.axis] + self.dims[self.axis + 1 :])
-        return (*others[: self.axis], point, *others[self.axis :])
+        return index_along(self.dims, self.axis, self.first + signal, point)

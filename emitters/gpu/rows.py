@@ -19,13 +19,14 @@ from emitters.gpu.folds import Folds, Partial
 from emitters.gpu.indices import stride_along
 from emitters.gpu.kernel import GpuKernel
 from emitters.gpu.sweep import widest_unroll
-from emitters.gpu.target import THREADS, gpu_of, power_of_two_above
+from emitters.gpu.target import THREADS, gpu_of
 from emitters.gpu.thread_maps import GpuSchedule, Placement, below
 from emitters.hero import find_hero
 from emitters.indices import lane
 from emitters.monoid import Monoid, fold_length
 from emitters.plan import KernelPlan, Refusal
 from emitters.stages import folds, stage_loads, stage_writes
+from emitters.standalone import power_of_two_above
 from emitters.target import Config
 from emitters.tiled.axes import TileAxis, extent, own_axes, tile_axes
 from hlo.ir import Instruction

@@ -9,12 +9,12 @@ from emitters import elemental
 from emitters.builder import Value
 from emitters.fusion import Fusion
 from emitters.gpu.kernel import GpuKernel
-from emitters.gpu.target import THREADS, gpu_of, power_of_two_above
+from emitters.gpu.target import THREADS, gpu_of
 from emitters.gpu.thread_maps import GpuSchedule, Placement, below
 from emitters.nest import Write
 from emitters.plan import KernelPlan, Refusal
 from emitters.scan import Scan, plan_scan
-from emitters.standalone import sole_hero
+from emitters.standalone import power_of_two_above, sole_hero
 from emitters.target import Config
 from indexing.expr import Expr, Index, variable
 from indexing.work import WorkDimensions

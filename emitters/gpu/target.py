@@ -45,8 +45,3 @@ class GpuTarget(Target):
 def gpu_of(config: Config) -> GpuTarget:
     assert isinstance(config.target, GpuTarget)
     return config.target
-
-
-def power_of_two_above(count: int) -> int:
-    """The least power of two that is `count` or more."""
-    return 1 << max(0, count - 1).bit_length()

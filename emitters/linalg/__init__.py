@@ -14,7 +14,7 @@ from emitters.linalg import cholesky, lu, solve
 from emitters.linalg.interleaved import interleaved
 from emitters.linalg.matrices import Matrices, Position, Workspace, part_count, round_up, working_type
 from emitters.plan import Emitter, KernelPlan, Refusal
-from emitters.standalone import STACK_BYTES, live_results, share_of, slot_count, sole_hero
+from emitters.standalone import STACK_BYTES, live_results, share_of, sole_hero
 from emitters.target import Config
 from hlo.ir import Instruction
 from hlo.shape import Shape
@@ -65,7 +65,7 @@ def plan(fusion: Fusion, config: Config) -> KernelPlan | Refusal:
     if schedule.workspace:
         scratch = part_count(op) * Shape(working_type(op), (*schedule.workspace, schedule.side_by_side)).bytes
         if scratch > STACK_BYTES:
-            groups, scratch = slot_count(tasks, config.threads), 0
+            groups, scratch = min(tasks, config.threads), 0
             temporaries = [Shape(working_type(op), (groups, *schedule.workspace, 1))] * part_count(op)
         elif schedule.side_by_side > 1:
             copied = sum(math.prod(operand.dims[-2:]) for operand in op.operands)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 
 from emitters import elemental
@@ -14,7 +14,7 @@ from emitters.sort.keys import keys_of
 from emitters.sort.network import Bitonic, Exchange
 from emitters.sort.radix import Radix
 from emitters.sort.records import Records, Rows, Table
-from emitters.standalone import STACK_BYTES, flat, live_results, share_of, slot_count, sole_hero
+from emitters.standalone import STACK_BYTES, flat, live_results, power_of_two_above, share_of, sole_hero
 from emitters.target import Config
 from hlo.dtypes import U32, DType
 from hlo.shape import Shape
@@ -53,13 +53,13 @@ class SortSchedule:
 
     @property
     def words(self) -> list[DType]:
-        return self.records.dtypes if self.records else [merge.position_type(self.rows)]
+        return self.records.dtypes if self.records else [self.rows.position_type]
 
     @property
     def workspace_bytes(self) -> int:
         held = {
             Method.SELECTION: selection.capacity(self.rows.kept),
-            Method.BITONIC: 1 << (self.rows.length - 1).bit_length(),
+            Method.BITONIC: power_of_two_above(self.rows.length),
         }.get(self.method, 2 * self.rows.length)
         return held * self.lanes * sum(dtype.bytes for dtype in self.words)
 
@@ -77,7 +77,7 @@ def plan(fusion: Fusion, config: Config) -> KernelPlan | Refusal:
         temporaries = [flat(dtype, 2 * rows.length * rows.count) for dtype in schedule.words]
         temporaries.append(flat(radix.counter, schedule.groups * radix.buckets))
     elif schedule.method in (Method.RADIX, Method.MERGE) and schedule.workspace_bytes > STACK_BYTES:
-        schedule = SortSchedule(schedule.method, rows, schedule.records, slots=slot_count(rows.count, config.threads))
+        schedule = replace(schedule, slots=min(rows.count, config.threads))
         temporaries = [flat(dtype, 2 * rows.length * schedule.slots) for dtype in schedule.words]
     items = rows.count * rows.length * rows.length.bit_length() // max(1, schedule.groups * schedule.lanes)
     work = WorkDimensions(schedule.groups, items, (schedule.lanes,))

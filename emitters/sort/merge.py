@@ -7,21 +7,16 @@ from emitters.builder import Value
 from emitters.kernel import KernelBuilder
 from emitters.sort.records import Rows, Table
 from emitters.standalone import position
-from hlo.dtypes import S32, S64, DType
 from indexing.expr import Expr
 
 CYCLES_PER_COMPARISON = 20  # an estimate: each waits for the one before it
-
-
-def position_type(rows: Rows) -> DType:
-    return S32 if rows.length < 1 << 31 else S64
 
 
 def sort_row(kernel: KernelBuilder, rows: Rows, table: Table, row: Expr) -> None:
     """`table` has room for the positions of two rows."""
     builder, length, levels = kernel.builder, rows.length, (rows.length - 1).bit_length()
     with builder.loop(0, length) as step:
-        table.store(step, [step.to(position_type(rows))])
+        table.store(step, [step.to(rows.position_type)])
 
     def precedes(first: Value, second: Value) -> Value:
         sides = [rows.elements(kernel, row, position(kernel, origin, length)) for origin in (first, second)]

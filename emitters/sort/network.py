@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from emitters.builder import Builder, Value
 from emitters.indices import lane
 from emitters.kernel import KernelBuilder
 from emitters.sort.records import Record, Records, Table
-from emitters.standalone import position
+from emitters.standalone import position, power_of_two_above
 from emitters.target import Config
 from hlo.dtypes import F64, PRED, U64
 from indexing.expr import Expr
@@ -60,7 +60,7 @@ class Exchange:
             less = (x < y) | (x.eq(y) & less)
         return _chosen(less, first, second), _chosen(less, second, first)
 
-    def run(self, held: list[Record], pairs: Iterator[tuple[int, int]] | Sequence[tuple[int, int]]) -> list[Record]:
+    def run(self, held: list[Record], pairs: Iterable[tuple[int, int]]) -> list[Record]:
         for low, high in pairs:
             held[low], held[high] = self.ordered(held[low], held[high])
         return held
@@ -87,7 +87,7 @@ class Bitonic:
 
     @staticmethod
     def of(records: Records, length: int, config: Config) -> Bitonic:
-        size = max(_HELD, 1 << (length - 1).bit_length())
+        size = max(_HELD, power_of_two_above(length))
         lanes = min(size // _HELD, *map(config.lanes, records.dtypes))
         return Bitonic(Exchange.of(records, config), size, lanes)
 

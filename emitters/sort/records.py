@@ -11,16 +11,16 @@ from typing import NamedTuple
 
 from emitters.builder import Value
 from emitters.builder.memory import Memory
+from emitters.elemental.bits import as_unsigned
 from emitters.indices import lanes_of
 from emitters.kernel import KernelBuilder
 from emitters.sort.keys import Key
-from emitters.standalone import each_vector
+from emitters.standalone import each_vector, index_along
 from hlo import dtypes
 from hlo.dtypes import PRED, S32, S64, U32, U64, DType
 from hlo.ir import Instruction
 from hlo.shape import Shape
 from indexing.expr import Expr, Index, runtime_value
-from indexing.reads import delinearize
 
 Record = list[Value]  # its words, the most significant first
 
@@ -46,15 +46,14 @@ class Rows:
 
     @property
     def count(self) -> int:
-        return math.prod(self._others)
+        return math.prod(size for d, size in enumerate(self.op.dims) if d != self.axis)
 
     @property
-    def _others(self) -> tuple[int, ...]:
-        return self.op.dims[: self.axis] + self.op.dims[self.axis + 1 :]
+    def position_type(self) -> DType:
+        return S32 if self.length < 1 << 31 else S64
 
     def index(self, row: Expr, step: Expr) -> Index:
-        others = delinearize(row, self._others)
-        return (*others[: self.axis], step, *others[self.axis :])
+        return index_along(self.op.dims, self.axis, row, step)
 
     def elements(self, kernel: KernelBuilder, row: Expr, step: Expr) -> list[Value]:
         return [kernel.value(operand, self.index(row, step)) for operand in self.op.operands]
@@ -138,7 +137,7 @@ class Records:
             values.append(kernel.indices.value(step))
         elif self.payload is Payload.RESULT:
             value = self.rows.unsorted(kernel, next(iter(self.rows.results)), row, step)
-            values.append(value if value.dtype is PRED else value.bitcast(dtypes.unsigned(8 * value.dtype.bytes)))
+            values.append(value if value.dtype is PRED else as_unsigned(value))
         return [word.splat(lanes_of([row, step])) for word in self.join(values)]
 
     def join(self, values: Sequence[Value]) -> Record:
@@ -157,7 +156,7 @@ class Records:
         """Write the results at `step` from the record that ended up there."""
         last = self.field(record, -1)
         if self.payload is Payload.POSITION:
-            self.rows.move(kernel, row, step, last.to(S32 if self.rows.length < 1 << 31 else S64))
+            self.rows.move(kernel, row, step, last.to(self.rows.position_type))
             return
         (result,) = self.rows.results.values()
         if self.payload is Payload.NONE:
@@ -170,7 +169,7 @@ class Records:
     def fill(self, kernel: KernelBuilder, table: Table, row: Expr, size: int) -> None:
         """Pack the first `size` elements of a row."""
         lanes = kernel.config.lanes(U32)
-        each_vector(kernel, size, lanes, lambda step: table.store(table.at(kernel, step), self.pack(kernel, row, step)))
+        each_vector(kernel, size, lanes, lambda step: table.store(Table.at(kernel, step), self.pack(kernel, row, step)))
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from emitters.indices import lane
 from emitters.kernel import KernelBuilder
 from emitters.sort.network import Bitonic
 from emitters.sort.records import Table
-from emitters.standalone import position
+from emitters.standalone import position, power_of_two_above
 from hlo.dtypes import PRED, U32
 from indexing.expr import Expr
 
@@ -22,7 +22,7 @@ _STEP = 32  # elements that are scanned between two branches
 
 def capacity(kept: int) -> int:
     """How many candidates are held, with the best `kept` so far among them."""
-    return 1 << (max(2 * kept, kept + _STEP + _STEP // 2) - 1).bit_length()
+    return power_of_two_above(max(2 * kept, kept + _STEP + _STEP // 2))
 
 
 def select_row(kernel: KernelBuilder, network: Bitonic, row: Expr) -> None:

@@ -17,13 +17,14 @@ from emitters.gpu.kernel import GpuKernel
 from emitters.gpu.matmul.multipliers import OuterProducts, TensorCores
 from emitters.gpu.matmul.staging import Stager, plan_side
 from emitters.gpu.sweep import compute_and_store
-from emitters.gpu.target import THREADS, gpu_of, power_of_two_above
+from emitters.gpu.target import THREADS, gpu_of
 from emitters.gpu.thread_maps import GpuSchedule, Placement, below
 from emitters.indices import lane
 from emitters.nanokernel.product import Product, accumulator_of, product_of, substitute
 from emitters.nest import Write
 from emitters.plan import KernelPlan, Refusal
 from emitters.stages import folds, stage_loads, stage_writes
+from emitters.standalone import power_of_two_above
 from emitters.target import Config, Variant
 from hlo import ops
 from hlo.dtypes import BF16, F16, F32, DType
