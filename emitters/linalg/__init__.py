@@ -78,15 +78,14 @@ def plan(fusion: Fusion, config: Config) -> KernelPlan | Refusal:
 def _schedule(op: Instruction, results: Mapping[int, Instruction], config: Config) -> LinalgSchedule:
     lanes, (height, width) = config.lanes(working_type(op)), op.dims[-2:]
     solves, order = op.opcode == "triangular_solve", op.operands[0].dims[-1]
-    sides = max(1, solve.right_hand_sides(op)) if solves else 1
+    sides, fills_lanes = max(1, solve.right_hand_sides(op)) if solves else 1, math.prod(op.dims[:-2]) >= lanes
     most = lanes * _STRIP_VECTORS // part_count(op) if lanes > 1 else 1
-    if max(height, width) <= _TINY and (not solves or math.prod(op.dims[:-2]) >= lanes):
-        side_by_side = lanes if math.prod(op.dims[:-2]) >= lanes else 1
-        return LinalgSchedule(op, results, side_by_side, columns=sides)
+    if max(height, width) <= _TINY and (not solves or fills_lanes):
+        return LinalgSchedule(op, results, lanes if fills_lanes else 1, columns=sides)
     if op.opcode == "getrf":
         return LinalgSchedule(op, results, lanes=lanes, workspace=(height, round_up(width, lanes)))
     fits = order * order * lanes * part_count(op) * working_type(op).bytes <= _MOST_INTERLEAVED_BYTES
-    if math.prod(op.dims[:-2]) >= lanes > 1 and fits and (sides == 1 or 2 * sides <= lanes):
+    if fills_lanes and lanes > 1 and fits and (sides == 1 or 2 * sides <= lanes):
         strip = 1 if solves else _STRIP_VECTORS
         return LinalgSchedule(op, results, lanes, sides, strip, (order, 1 if solves else round_up(order, strip)))
     if order <= _SMALL:
@@ -94,7 +93,7 @@ def _schedule(op: Instruction, results: Mapping[int, Instruction], config: Confi
     if not solves:
         strip = min(most, round_up(order, lanes))
         return LinalgSchedule(op, results, lanes=strip, workspace=(order, round_up(order, strip)))
-    if sides == 1 or 2 * sides < lanes:
+    if sides == 1 or lanes == 1 or 2 * sides < lanes:
         return LinalgSchedule(op, results, lanes=min(lanes, _SMALL), workspace=(1, order))
     strip = min(sides, most)
     return LinalgSchedule(op, results, columns=strip, lanes=strip, workspace=(order, round_up(strip, lanes)))
