@@ -11,9 +11,11 @@ from mlir import ir
 from emitters.buffer import Buffer
 from emitters.builder import INDEX, Value
 from emitters.builder.memory import memref_type
+from emitters.elemental.bits import as_unsigned
 from emitters.gpu.buffers import DeviceBuffer, DeviceMemory, Held
 from emitters.gpu.indices import NarrowIndices
 from emitters.gpu.target import ALIGNMENT, gpu_of
+from emitters.gpu.thread_maps import below
 from emitters.kernel import KernelBuilder
 from emitters.plan import KernelPlan
 from emitters.target import Config
@@ -21,7 +23,7 @@ from hlo import dtypes
 from hlo.dtypes import PRED, S32, U32, U64, DType
 from hlo.ir import Instruction
 from hlo.shape import Shape
-from indexing.expr import ZERO, Constraint, Expr
+from indexing.expr import ZERO, Expr
 
 _LAUNCH_ARGUMENTS = 12  # the group's and the thread's position, and the sizes of the grid and the group
 
@@ -39,7 +41,6 @@ class GpuKernel(KernelBuilder):
         self.stored = {value: self._on_device(buffer) for value, buffer in self.stored.items()}
         self.outputs = {value: self._on_device(buffer) for value, buffer in self.outputs.items()}
         self.group = self.thread = ZERO
-        self.workgroup_bytes = 0
 
     @contextmanager
     def launch(self) -> Iterator[None]:
@@ -68,7 +69,7 @@ class GpuKernel(KernelBuilder):
     @contextmanager
     def within(self, position: Expr, size: int) -> Iterator[Expr]:
         """Only the threads whose `position` is in `range(size)` go on. They get it back with those bounds."""
-        inside = Constraint(position, 0, size - 1)
+        inside = below(position, size)
         if inside.always:
             yield position
         else:
@@ -79,7 +80,7 @@ class GpuKernel(KernelBuilder):
         self, position: Expr, size: int, values: list[Value], update: Callable[[Expr], Sequence[Value]]
     ) -> list[Value]:
         """What `update` gives where `position` is in `range(size)`, and `values` elsewhere."""
-        inside = Constraint(position, 0, size - 1)
+        inside = below(position, size)
         if inside.always:
             return [new.splat(old.lanes) for new, old in zip(update(position), values, strict=True)]
         condition = self.indices.holds([inside])
@@ -97,7 +98,6 @@ class GpuKernel(KernelBuilder):
         raw = builder.entry.add_argument(self._memref(shape, "workgroup"), builder.location)
         count = len(builder.entry.arguments) - _LAUNCH_ARGUMENTS
         self._launch.attributes["workgroup_attributions"] = builder.attribute(f"{count} : i64")
-        self.workgroup_bytes += -(-shape.bytes // ALIGNMENT) * ALIGNMENT
         return DeviceBuffer(self.indices, DeviceMemory(builder, raw, dtype, shape.size), shape)
 
     def private(self, dtype: DType, *dims: int) -> DeviceBuffer:
@@ -146,7 +146,7 @@ class GpuKernel(KernelBuilder):
             return Value.join([self.exchange(value.lane(k), distance) for k in range(value.lanes)])
         if dtype is PRED:
             return self.exchange(value.to(U32), distance).ne(0)
-        bits = value.bitcast(dtypes.unsigned(8 * dtype.bytes))
+        bits = as_unsigned(value)
         if dtype.bytes == 8:
             low, high = (self.exchange(half.to(U32), distance).to(U64) for half in (bits, bits >> 32))
             return (high << 32 | low).bitcast(dtype)

@@ -13,11 +13,9 @@ from emitters.accesses import trace
 from emitters.nest import Write
 from emitters.plan import KernelPlan
 from emitters.work_maps import WorkMap
-from hlo.shape import Shape
 from indexing.expr import Constraint, Expr, Index
 from indexing.map import IndexingMap
 from indexing.reads import delinearize, identity_index
-from indexing.work import WorkDimensions
 
 
 class Placement(NamedTuple):
@@ -59,13 +57,3 @@ def below(position: Expr, size: int) -> Constraint:
 def element_of(vector: Expr, lane: Expr, unroll: int, dims: Sequence[int]) -> Index:
     """Neighbouring threads take neighbouring vectors of `unroll` elements, so that their accesses coalesce."""
     return delinearize(vector * unroll + lane, dims)
-
-
-def default_thread_map(work: WorkDimensions, unroll: int, shape: Shape) -> IndexingMap:
-    """`(group, thread)[lane] -> element`, in the order of memory."""
-    dims, order = (work.groups, work.items), shape.minor_to_major[::-1]
-    (group, thread), (lane,) = identity_index(dims), identity_index([unroll], "s")
-    vector = group * work.items + thread
-    physical = element_of(vector, lane, unroll, [shape.dims[d] for d in order])
-    element = tuple(physical[order.index(d)] for d in range(shape.rank))
-    return IndexingMap.of(dims, element, [unroll], [below(vector * unroll + lane, shape.size)])

@@ -5,12 +5,8 @@ import pytest
 from jax import lax
 
 from emitters.gpu.target import GpuTarget
-from emitters.gpu.thread_maps import default_thread_map
 from emitters.work_maps import work_maps
 from fusion.gpu.exits import generate
-from hlo.dtypes import F32
-from hlo.shape import Shape
-from indexing.work import WorkDimensions
 from tools.gpu_emulator.running import emulated, plan_for
 
 BF16 = jnp.bfloat16
@@ -20,19 +16,11 @@ def emitters(plans):
     return {plan.emitter for plan in plans}
 
 
-def test_the_default_map_gives_neighbouring_threads_neighbouring_vectors():
-    found = default_thread_map(WorkDimensions(2, 256), 4, Shape(F32, (2048,)))
-    assert str(found).startswith("(d0, d1)[s0] -> (d0 * 1024 + d1 * 4 + s0)")
-    column_major = default_thread_map(WorkDimensions(1, 32), 2, Shape(F32, (6, 5), (0, 1)))
-    assert [column_major.evaluate((0, thread), (1,)) for thread in (0, 3, 15)] == [(1, 0), (1, 1), None]
-
-
-def test_a_loop_kernel_follows_the_default_map(draw):
+def test_neighbouring_threads_take_neighbouring_vectors(draw):
     (kernel,) = plan_for(jax.jit(jnp.tanh).lower(draw(50, 100)), "cuda").kernels
-    expected = default_thread_map(kernel.plan.work, 4, Shape(F32, (50, 100)))
-    for found in work_maps(kernel.plan):
-        for point in [(0, 0), (3, 77), (4, 225), (4, 226)]:
-            assert found.map.evaluate(point, (3,)) == expected.evaluate(point, (3,))
+    threads = [(0, 0), (0, 1), (3, 77), (4, 225), (4, 226)]
+    last_lanes = [[found.map.evaluate(thread, (3,)) for thread in threads] for found in work_maps(kernel.plan)]
+    assert last_lanes == [[(0, 3), (0, 7), (33, 83), (49, 99), None]] * 2
 
 
 def test_loops(on_gpu, draw):
