@@ -6,7 +6,7 @@ from emitters.fusion import Fusion, Stage
 from hlo.ir import Instruction
 
 _HEROIC = ("concatenate", "transpose", "dynamic_update_slice")
-_MANY_OPERANDS = 16
+_MANY_OPERANDS = 16  # an estimate
 
 
 def is_wide_concatenate(op: Instruction) -> bool:

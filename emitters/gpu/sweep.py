@@ -12,7 +12,7 @@ from emitters.fusion import Fusion, Stage
 from emitters.gpu.folds import Folds, Partial
 from emitters.gpu.kernel import GpuKernel
 from emitters.gpu.target import ALIGNMENT, THREADS, gpu_of
-from emitters.gpu.thread_maps import GpuSchedule, Placement, below, element_of
+from emitters.gpu.thread_maps import GpuSchedule, Placement, below, element_of, point_at
 from emitters.hero import find_hero, stage_hero
 from emitters.indices import lane, split_by_lane
 from emitters.monoid import fold_length
@@ -22,7 +22,7 @@ from emitters.stages import folds, stage_loads, stage_writes
 from emitters.target import Config, Variant
 from hlo.dtypes import DType
 from hlo.ir import Instruction
-from indexing.expr import Expr, Index, Variable, variable
+from indexing.expr import Expr, variable
 from indexing.reads import identity_index, offset_in, range_sizes
 from indexing.work import WorkDimensions
 
@@ -49,7 +49,7 @@ class Sweep:
         return (group - self.first_group) * threads + thread
 
     def at(self, vector: Expr, within: Expr) -> list[Write]:
-        point = _point(self.dims, element_of(vector, within, self.unroll, self.dims))
+        point = point_at(self.dims, element_of(vector, within, self.unroll, self.dims))
         return [write.substitute(point) for write in self.writes]
 
 
@@ -147,17 +147,12 @@ def _unroll(fusion: Fusion, dims: tuple[int, ...], writes: Sequence[Write], conf
         if size % unroll == 0:
             if next(n for n in reversed(dims) if n > 1) % unroll == 0:
                 break
-            point = _point(dims, element_of(variable("v", 0, size // unroll - 1), lane(unroll), unroll, dims))
+            point = point_at(dims, element_of(variable("v", 0, size // unroll - 1), lane(unroll), unroll, dims))
             offsets = (offset_in(fusion.stored_shape(array), index).substitute(point) for array, index in streams)
             if not any(split_by_lane(offset).varying.terms for offset in offsets):
                 break
         unroll //= 2
     return unroll
-
-
-def _point(dims: Sequence[int], index: Index) -> dict[Variable, Expr]:
-    pairs = zip(identity_index(dims), index, strict=True)
-    return {own.atom: expr for own, expr in pairs if isinstance(own.atom, Variable)}
 
 
 def _overwritable(fusion: Fusion, stage: Stage) -> tuple[tuple[int, int], ...]:

@@ -13,7 +13,7 @@ from emitters.accesses import trace
 from emitters.nest import Write
 from emitters.plan import KernelPlan
 from emitters.work_maps import WorkMap
-from indexing.expr import Constraint, Expr, Index
+from indexing.expr import Constraint, Expr, Index, Variable
 from indexing.map import IndexingMap
 from indexing.reads import delinearize, identity_index
 
@@ -57,3 +57,9 @@ def below(position: Expr, size: int) -> Constraint:
 def element_of(vector: Expr, lane: Expr, unroll: int, dims: Sequence[int]) -> Index:
     """Neighbouring threads take neighbouring vectors of `unroll` elements, so that their accesses coalesce."""
     return delinearize(vector * unroll + lane, dims)
+
+
+def point_at(dims: Sequence[int], index: Index) -> dict[Variable, Expr]:
+    """The substitution that takes `identity_index(dims)` to `index`."""
+    pairs = zip(identity_index(dims), index, strict=True)
+    return {own.atom: expr for own, expr in pairs if isinstance(own.atom, Variable)}

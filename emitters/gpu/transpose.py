@@ -12,7 +12,7 @@ from emitters.gpu.indices import stride_along
 from emitters.gpu.kernel import GpuKernel
 from emitters.gpu.sweep import compute_and_store, only_stage
 from emitters.gpu.target import THREADS, gpu_of
-from emitters.gpu.thread_maps import GpuSchedule, Placement, below
+from emitters.gpu.thread_maps import GpuSchedule, Placement, below, point_at
 from emitters.hero import stage_hero
 from emitters.nest.nest import substitute
 from emitters.plan import KernelPlan, Refusal
@@ -20,13 +20,14 @@ from emitters.stages import folds, stage_loads, stage_writes
 from emitters.target import Config
 from hlo.dtypes import DType
 from hlo.ir import Instruction
-from indexing.expr import Expr, Index, RuntimeValue, Variable, constant, variable
+from indexing.expr import Expr, Index, RuntimeValue, constant, variable
 from indexing.reads import delinearize, identity_index, offset_in
 from indexing.work import WorkDimensions
 
 _SIDE = 32
 _STEPS = _SIDE * _SIDE // THREADS
 _LEAST_SIDE = 8  # an estimate: along a shorter dimension most of a tile's threads would be idle
+_MOST_DENSE_STRIDE = 2  # one part of an interleaved complex array still counts as dense
 _BANK_BYTES = 4
 
 
@@ -81,7 +82,7 @@ def plan(fusion: Fusion, config: Config) -> KernelPlan | Refusal:
         looked_up = any(isinstance(atom, RuntimeValue) and atom.variables for atom in offset.atoms())
         if array in fusion.inputs and not looked_up and stride_along(offset, point[written]) >= _LEAST_SIDE:
             for d in long[:-1]:
-                if dims[d] >= _LEAST_SIDE and 0 < stride_along(offset, point[d]) <= 2:
+                if dims[d] >= _LEAST_SIDE and 0 < stride_along(offset, point[d]) <= _MOST_DENSE_STRIDE:
                     across.setdefault(d, []).append((array, index))
     if not across:
         return Refusal(f"{stage.hero.name} reads no array across its rows")
@@ -124,5 +125,5 @@ def _element(
     ):
         # Plain variables with the plan's bounds simplify as the plan's did, so the evaluator asks for these very reads.
         own = tuple(kernel.indices.bind(kernel.indices.value(e), 0, n - 1) for e, n in zip(index, dims, strict=True))
-        point = {d.atom: e for d, e in zip(identity_index(dims), own, strict=True) if isinstance(d.atom, Variable)}
+        point = point_at(dims, own)
         yield own, [(array, substitute(at, point)) for array, at in schedule.staged]

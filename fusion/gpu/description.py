@@ -23,7 +23,7 @@ _ARENA, _CONSTANTS, _TABLE = 0, 1, 2
 def describe(planned: Planned, prototypes: Sequence[Prototype]) -> tuple[dict[str, Any], bytes]:
     """The description and the constants. What a CPU keeps on its stack or in its code joins the arena and the pool."""
     program, entry, target = planned.program, planned.module.entry, planned.config.target
-    for site in program.foreign_sites:
+    if site := next(iter(program.foreign_sites), None):
         raise UnsupportedError(f"the custom call {site['target']} cannot run on target {target.name}", site)
     arena, constants, buffers = round_up(program.arena_bytes, ARENA_ALIGNMENT), bytearray(program.pool_bytes()), []
     steps = _Steps(planned, prototypes)

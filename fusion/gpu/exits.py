@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -35,9 +36,7 @@ class DeviceCode:
 
 def generate(planned: Planned, keep_llvm: bool = False) -> DeviceCode:
     gpu = gpu_of(planned.config)
-    with new_context() as context, ir.Location.unknown():
-        context.get_dialect_descriptor("gpu")
-        module, prototypes = _outlined(planned)
+    with _outlined(planned) as (module, prototypes):
         description, constants = describe(planned, prototypes)
         if gpu.name == "vulkan":
             spirv = write_spirv(module, prototypes)
@@ -63,9 +62,8 @@ def _stage(planned: Planned, name: str) -> str | bytes:
     if name == "launcher":
         return Path(launcher.__file__).read_text()
     if name == "outlined":
-        with new_context() as context, ir.Location.unknown():
-            context.get_dialect_descriptor("gpu")
-            return str(_outlined(planned)[0])
+        with _outlined(planned) as (module, _):
+            return str(module)
     made = generate(planned, keep_llvm=name == "llvm")
     if name == "ptx":
         return launcher.with_description(made.code.decode(), made.description, made.constants)
@@ -74,5 +72,9 @@ def _stage(planned: Planned, name: str) -> str | bytes:
     return made.llvm if name == "llvm" else made.code if name == "spirv" else made.code.decode()
 
 
-def _outlined(planned: Planned) -> tuple[ir.Module, list[Prototype]]:
-    return outline(((planned.emit_kernel(k), k.plan.work) for k in planned.kernels), gpu_of(planned.config))
+@contextmanager
+def _outlined(planned: Planned) -> Iterator[tuple[ir.Module, list[Prototype]]]:
+    """All the kernels in one module, in a context of their own."""
+    with new_context() as context, ir.Location.unknown():
+        context.get_dialect_descriptor("gpu")
+        yield outline(((planned.emit_kernel(k), k.plan.work) for k in planned.kernels), gpu_of(planned.config))

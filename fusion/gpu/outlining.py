@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from mlir import ir
 
 from emitters.gpu.target import ALIGNMENT, GpuTarget
+from fusion.planning.arena import round_up
 from fusion.toolchain.lowering import run_passes, verify
 from indexing.work import WorkDimensions
 
@@ -40,7 +41,7 @@ def outline(kernels: Iterable[tuple[ir.Module, WorkDimensions]], gpu: GpuTarget)
         kernel.attributes["sym_name"] = ir.StringAttr.get(symbol)
         kernel.attributes["arg_attrs"] = ir.ArrayAttr.get([host.attributes["arg_attrs"][n] for n in arguments])
         shared = [x.type for x in list(kernel.regions[0].blocks[0].arguments)[len(arguments) :]]
-        size = sum(-(-kind.shape[0] * kind.element_type.width // (8 * ALIGNMENT)) * ALIGNMENT for kind in shared)
+        size = sum(round_up(kind.shape[0] * kind.element_type.width // 8, ALIGNMENT) for kind in shared)
         gpu.check(symbol, work, size, len(arguments))
         prototypes.append(Prototype(symbol, tuple(arguments), gpu.grid(work.groups), work.items, size))
         for op in list(device.regions[0].blocks[0].operations):

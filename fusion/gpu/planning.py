@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 
+from emitters import linalg
 from emitters.dispatch import classify
 from emitters.fusion import Fusion, Stage
 from emitters.gpu.rows import Rows, runs_along_rows, schedule_rows
@@ -27,8 +28,9 @@ _ENOUGH_GROUPS = 256
 _ROW_PART = 8192  # elements of a long row that one group folds
 _COLUMN_PART = 256  # and of a long column
 _COLUMNS_IN_A_GROUP = 128
+_LEAST_COLUMNS = 32  # fewer than a group of a column reduction takes are folded as rows
 
-_WITHOUT_EMITTER = ("sort", "top_k", "dft", "cholesky", "potrf", "getrf", "triangular_solve")
+_WITHOUT_EMITTER = ("sort", "top_k", "dft", *linalg.OPCODES)
 
 
 def prepare(computation: Computation, config: Config) -> Computation:
@@ -67,7 +69,7 @@ def _split_reduction(op: Instruction) -> list[Instruction] | None:
         return None
     dims = op.operands[0].dims
     reduced = [d for d in op["dimensions"] if dims[d] > 1]
-    if math.prod(dims[reduced[-1] + 1 :]) < 32:
+    if math.prod(dims[reduced[-1] + 1 :]) < _LEAST_COLUMNS:
         part, groups = _ROW_PART, op.shape.size
     else:
         part, groups = _COLUMN_PART, op.shape.size // _COLUMNS_IN_A_GROUP

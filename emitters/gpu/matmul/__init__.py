@@ -35,6 +35,7 @@ from indexing.work import WorkDimensions
 # Estimates.
 _LEAST_SIDE = 4  # a thinner product is a reduction
 _ENOUGH_GROUPS = 128  # about as many as a device has multiprocessors
+_LARGE_TILE, _SMALL_TILE = 128, 64  # the small one is for 64-bit sums, and for a product with too few groups
 
 
 @dataclass(frozen=True)
@@ -93,11 +94,11 @@ def plan(fusion: Fusion, config: Config) -> KernelPlan | Refusal:
     tensor = cuda and not config.strict_ieee and accumulator is F32 and narrow in (F16, BF16)
     tensor = tensor and product.b.array.dtype is narrow
     dtype, least = (narrow, (32, 64)) if tensor else (accumulator, (16, 16))
-    most = 64 if accumulator.bytes == 8 else 128
+    most = _SMALL_TILE if accumulator.bytes == 8 else _LARGE_TILE
     tiles = [max(low, min(most, power_of_two_above(size))) for low, size in zip(least, (rows, columns), strict=True)]
     for side in (0, 1):
         if batches * -(-rows // tiles[0]) * -(-columns // tiles[1]) < _ENOUGH_GROUPS:
-            tiles[side] = min(tiles[side], 64)
+            tiles[side] = min(tiles[side], _SMALL_TILE)
     for depth_tile in (32,) if tensor else (16, 8, 4):
         a, b = (plan_side(product, bool(n), dtype, (tiles[n], depth_tile), stored, cuda) for n in (0, 1))
         if a.bytes + b.bytes <= gpu.workgroup_bytes:

@@ -11,8 +11,9 @@ from mlir import ir
 from emitters.builder import Value
 from emitters.gpu.kernel import GpuKernel
 from emitters.gpu.matmul.staging import Side, Stager
-from emitters.gpu.target import ALIGNMENT
+from emitters.gpu.target import ALIGNMENT, THREADS
 from emitters.indices import lane
+from emitters.number import multiply_add
 from hlo.dtypes import BF16, F32
 from indexing.expr import Expr
 from indexing.reads import offset_in
@@ -37,7 +38,7 @@ class OuterProducts:
 
     @property
     def count(self) -> int:
-        return self.a.tile * self.b.tile // 256
+        return self.a.tile * self.b.tile // THREADS
 
     def pieces(self, thread: Expr) -> Iterator[Piece]:
         (rows, down), (columns, across) = self._runs(thread)
@@ -80,13 +81,13 @@ class OuterProducts:
 
 def _multiply_add(x: Value, y: Value, total: Value) -> Value:
     builder = x.builder
-    if not x.dtype.is_float or builder.config.strict_ieee:
+    if not x.dtype.is_float:
         return x * y + total
     if builder.target.name == "vulkan":  # here it need not be exact, which spares its emulation
         return builder.apply(
             "math.fma", x, y, total, attributes={"fastmath": builder.attribute("#arith.fastmath<contract>")}
         )
-    return x.fma(y, total)
+    return multiply_add(x, y, total)
 
 
 @dataclass(frozen=True)
@@ -98,13 +99,12 @@ class TensorCores:
 
     @property
     def count(self) -> int:
-        return self.a.tile * self.b.tile // 256
+        return self.a.tile * self.b.tile // THREADS
 
     def _fragments(self, thread: Expr) -> tuple[list[Expr], list[Expr]]:
         warp, rows, columns = thread // _WARP, self.a.tile // 2, self.b.tile // 4
-        return [warp // 4 * rows + k for k in range(0, rows, 16)], [
-            warp % 4 * columns + k for k in range(0, columns, 8)
-        ]
+        down, across = warp // 4 * rows, warp % 4 * columns
+        return [down + k for k in range(0, rows, 16)], [across + k for k in range(0, columns, 8)]
 
     def pieces(self, thread: Expr) -> Iterator[Piece]:
         rows, columns = self._fragments(thread)
