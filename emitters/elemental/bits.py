@@ -37,12 +37,13 @@ class Format:
         return math.ldexp(1.0, 1 - self.bias)
 
 
+def bits_of(number: float, dtype: DType) -> int:
+    return int(np.asarray(number, dtype.numpy).view(f"u{dtype.bytes}"))
+
+
 @cache
 def format_of(dtype: DType) -> Format:
     info = ml_dtypes.finfo(dtype.numpy)
-
-    def code(value: float) -> int:
-        return int(np.asarray(value, dtype.numpy).view(f"u{dtype.bytes}"))
 
     def holds(value: float) -> bool:
         return str(float(np.asarray(value, dtype.numpy))) == str(value)
@@ -50,11 +51,11 @@ def format_of(dtype: DType) -> Format:
     return Format(
         exponent_bits=info.nexp,
         mantissa_bits=info.nmant,
-        bias=code(1.0) >> info.nmant,
+        bias=bits_of(1.0, dtype) >> info.nmant,
         sign_bit=1 << info.nexp + info.nmant,
-        largest=code(float(info.max)),
-        infinity=code(math.inf) if holds(math.inf) else None,
-        nan=code(math.nan) if holds(math.nan) else None,
+        largest=bits_of(float(info.max), dtype),
+        infinity=bits_of(math.inf, dtype) if holds(math.inf) else None,
+        nan=bits_of(math.nan, dtype) if holds(math.nan) else None,
     )
 
 

@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import math
 
-import numpy as np
-
 from emitters.builder import Value
-from emitters.elemental.bits import as_signed, as_unsigned, format_of, nan_where, with_sign
+from emitters.elemental.bits import as_signed, as_unsigned, bits_of, format_of, nan_where, with_sign
 from emitters.elemental.exponential import LN2
 from emitters.elemental.floats import sqrt
 from emitters.elemental.polynomial import numbers, polynomial, two_product
@@ -16,19 +14,15 @@ from hlo.dtypes import F32
 _HUGE = 2.0**60  # 1 is lost beside it, and its square is finite
 
 
-def _bits_of(number: float, x: Value) -> int:
-    return int(np.asarray(number, x.dtype.numpy).view(f"u{x.dtype.bytes}"))
-
-
 def _exponent(x: Value) -> tuple[Value, Value]:
     """e as a float, and e in the place of the exponent field."""
     form = format_of(x.dtype)
-    offset = as_signed(x) - _bits_of(math.sqrt(0.5), x)
+    offset = as_signed(x) - bits_of(math.sqrt(0.5), x.dtype)
     field = offset & -1 << form.mantissa_bits
     if x.dtype is F32:
         return (offset >> form.mantissa_bits).to(F32), field
     # AVX2 has neither an arithmetic shift nor a conversion for 64-bit integers.
-    shifted = as_unsigned(offset) >> form.mantissa_bits ^ _bits_of(2.0**52 + 2048, x)
+    shifted = as_unsigned(offset) >> form.mantissa_bits ^ bits_of(2.0**52 + 2048, x.dtype)
     return shifted.bitcast(x.dtype) - (2.0**52 + 2048), field
 
 
@@ -67,7 +61,7 @@ def log(x: Value) -> Value:
 def _split_one_plus(x: Value) -> tuple[Value, Value]:
     """e and f for 1 + x, from `x` itself and not from the rounded sum."""
     e, field = _exponent(x + 1)
-    four = (_bits_of(4, x) - field).bitcast(x.dtype)  # 2^-e itself may be subnormal
+    four = (bits_of(4, x.dtype) - field).bitcast(x.dtype)  # 2^-e itself may be subnormal
     return e, (as_signed(x) - field).bitcast(x.dtype) + four.fma(0.25, -1)
 
 
