@@ -13,8 +13,10 @@ import ctypes
 import json
 import sys
 import threading
+import zipfile
+import zlib
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from pathlib import Path
 from typing import Any, Protocol
@@ -296,6 +298,7 @@ class Cuda:
         with suppress(LaunchError):
             if self._module:
                 self._call("cuModuleUnload", self._module)
+        with suppress(LaunchError):  # after a fault the unload fails, and only a release lets the context start afresh
             if self._context:
                 self._driver.call("cuDevicePrimaryCtxRelease_v2", self._driver.device)
         self._module, self._context = c_void_p(), c_void_p()
@@ -322,15 +325,21 @@ def load(path: str | Path) -> Runner:
     return Runner(description, constants, Cuda(description, code.encode()))
 
 
+def _read_arguments(path: str) -> list[np.ndarray]:
+    try:
+        with zipfile.ZipFile(path), np.load(path) as archive:  # NumPy would also take a lone array
+            return list(archive.values())
+    except (zipfile.BadZipFile, zlib.error, EOFError):
+        raise LaunchError(f"{path} is not a whole .npz file") from None
+
+
 def main(arguments: Sequence[str]) -> int:
     if len(arguments) != 3:
         print("usage: python launcher.py MODEL.ptx ARGUMENTS.npz RESULTS.npz", file=sys.stderr)
         return 2
     try:
-        runner = load(arguments[0])
-        with np.load(arguments[1]) as archive:
-            results = runner(*archive.values())
-        runner.close()
+        with closing(load(arguments[0])) as runner:
+            results = runner(*_read_arguments(arguments[1]))
         np.savez(arguments[2], *results)
     except (LaunchError, OSError, ValueError, TypeError) as error:
         print(f"error: {error}", file=sys.stderr)

@@ -23,7 +23,10 @@ _Out = POINTER(c_void_p)
 
 
 class FakeCuda:
-    """`programs` has the LLVM IR behind each PTX text that may be loaded. `calls` lists the functions called."""
+    """`programs` has the LLVM IR behind each PTX text that may be loaded. `calls` lists the functions called.
+
+    Once `faulted` is set, as by a kernel's bad access, every call that works in the context fails.
+    """
 
     def __init__(self, devices: int = 1, memory_bytes: int = 1 << 30) -> None:
         self.programs: dict[bytes, str] = {}
@@ -31,6 +34,7 @@ class FakeCuda:
         self.memory, self.memory_bytes, self.calls = Memory(), memory_bytes, list[str]()
         self.modules: dict[int, Machine] = {}
         self.retained = self.pushed = 0
+        self.faulted = False
         self._functions: list[tuple[Machine, str]] = []
         define, copy = self._define, self._copy
         define("cuInit", lambda _: 0 if devices else 100, c_uint, context=False)
@@ -63,6 +67,8 @@ class FakeCuda:
             self.calls.append(name)
             if context and not (self.pushed and self.retained):
                 return 201
+            if context and self.faulted:
+                return 719
             try:
                 return body(*given) or 0
             except Exception:  # ctypes would print it and return rubbish

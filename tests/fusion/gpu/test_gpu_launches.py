@@ -83,6 +83,17 @@ def test_cuda_says_why_it_cannot_run(driver, program, settings, attributes, mess
     assert not (fake.memory.blocks or fake.modules or fake.retained)
 
 
+def test_a_fault_is_reported_and_the_context_is_still_released(driver, program):
+    fake, executable = driver(), fusion.compile(program[0], target="cuda", arch="sm_80")
+    executable.runner()
+    fake.faulted = True
+    with pytest.raises(fusion.FusionError, match="cuMemcpyHtoD_v2 failed with CUDA_ERROR_LAUNCH_FAILED"):
+        executable(X)
+    del executable
+    gc.collect()
+    assert not fake.retained
+
+
 def test_a_missing_cuda_driver_is_an_error(monkeypatch, program):
     executable = fusion.compile(program[0], target="cuda", arch="sm_80")
 
@@ -107,13 +118,18 @@ def test_ptx_travels_with_a_launcher_that_needs_only_numpy(driver, program, tmp_
     assert {name.split(".")[0] for name in imported} - sys.stdlib_module_names == {"numpy"}
 
     code = generate(plan_for(source, "cuda"), keep_llvm=True)
-    driver().programs[code.code] = code.llvm
+    fake = driver()
+    fake.programs[code.code] = code.llvm
     run, given, results = runpy.run_path(str(script))["main"], tmp_path / "in.npz", tmp_path / "out.npz"
     np.savez(given, X)
     assert run([str(ptx), str(given), str(results)]) == 0
     np.testing.assert_allclose(np.load(results)["arr_0"], model(X), rtol=1e-5)
     np.savez(given, X.astype(np.float64))
     assert run([str(ptx), str(given), str(results)]) == 2
+    for broken in (given.read_bytes()[:-30], b""):
+        given.write_bytes(broken)
+        assert run([str(ptx), str(given), str(results)]) == 2
+    assert not (fake.memory.blocks or fake.retained)
     ptx.write_text(ptx.read_text()[:-41])
     with pytest.raises(launcher.LaunchError, match="launch description"):
         launcher.load(ptx)
