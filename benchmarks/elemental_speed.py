@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from benchmarks.lanewise_kernels import Kernels, host_config
-from benchmarks.ulp_sweep import REFERENCES, loop_of
+from benchmarks.ulp_sweep import REFERENCES, known_op, loop_of
 from hlo.dtypes import BY_NAME
 from hlo.opcodes import OPCODES
 
@@ -38,7 +38,7 @@ def _xla(op: str, inputs: list[np.ndarray]) -> Callable[[], object]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("ops", nargs="*", default=list(REFERENCES))
+    parser.add_argument("ops", nargs="*", type=known_op, default=list(REFERENCES))
     parser.add_argument("--dtype", choices=["f32", "f64"], default="f32")
     parser.add_argument("--registers", type=int, default=4, help="the width of the vectors")
     parser.add_argument("--ours-only", action="store_true")

@@ -157,9 +157,16 @@ def loop_of(op: str, dtype: DType, lanes: int) -> Loop:
     return Loop(partial(_apply, op), [dtype] * (OPCODES[op].arity or 0), [dtype], lanes)
 
 
+def known_op(name: str) -> str:
+    """For argparse."""
+    if name not in REFERENCES:
+        raise argparse.ArgumentTypeError(f"{name} is not one of {', '.join(REFERENCES)}")
+    return name
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("ops", nargs="*", default=list(REFERENCES))
+    parser.add_argument("ops", nargs="*", type=known_op, default=list(REFERENCES))
     parser.add_argument("--dtype", choices=["f32", "f64"], default="f32")
     parser.add_argument("--strict", action="store_true")
     parser.add_argument("--stride", type=int, default=127)
