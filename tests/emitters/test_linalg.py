@@ -6,13 +6,12 @@ import pytest
 from jax._src.lax import linalg
 
 import fusion
-from fusion.compiler import compile_module
-from fusion.options import Options
 from hlo import dtypes, ops
 from hlo.errors import UnsupportedError
-from hlo.ir import Instruction, Module
+from hlo.ir import Instruction
 from hlo.passes.lapack import LARGEST_ORDER
 from hlo.shape import Shape
+from tests.emitters.built import run
 
 
 def normal(dims, dtype, seed=0):
@@ -46,11 +45,6 @@ def check_against_lapack(function, *arrays, **options):
         expected = jax.tree.leaves(lowered.compile()(*arrays))
     for got, wanted in zip(fusion.compile(lowered, **options)(*arrays), expected, strict=True):
         (np.testing.assert_array_equal if got.dtype.kind == "i" else assert_close)(got, np.asarray(wanted))
-
-
-def run(build, *arrays, **options):
-    shapes = [Shape(dtypes.from_numpy(x.dtype), x.shape) for x in arrays]
-    return compile_module(Module("m", ops.computation("main", shapes, build)), Options.resolve(**options))(*arrays)
 
 
 CASES = [

@@ -4,14 +4,14 @@ import numpy as np
 import pytest
 
 import fusion
-from fusion.compiler import compile_module
-from fusion.options import Options
-from hlo import dtypes, ops
+from hlo import ops
 from hlo.dtypes import S32
-from hlo.ir import Instruction, Module
+from hlo.ir import Instruction
 from hlo.shape import Shape
+from tests.emitters.built import run
 
 SCALAR = Shape(S32)
+CUDA = {"target": "cuda", "arch": "sm_80"}
 
 
 def in_order(old, new):
@@ -28,11 +28,6 @@ def in_order_by_a_loop(old, new):
     condition = ops.computation("c", [SCALAR] * 3, lambda count, *_: ops.compare("LT", count, ops.constant(3, S32)))
     attributes = {"condition": condition, "body": ops.computation("b", [SCALAR] * 3, step)}
     return ops.results(Instruction("while", [SCALAR] * 3, [ops.constant(0, S32), new, old], attributes))[1]
-
-
-def run(build, arrays, **options):
-    shapes = [Shape(dtypes.from_numpy(x.dtype), x.shape) for x in arrays]
-    return compile_module(Module("m", ops.computation("main", shapes, build)), Options.resolve(**options))(*arrays)
 
 
 def random_case(rng):
@@ -81,7 +76,12 @@ def random_case(rng):
 
 @pytest.mark.parametrize(
     ("seed", "count", "combine", "options"),
-    [(0, 40, in_order, {}), (1, 10, in_order, {"variant": "scalar"}), (2, 8, in_order_by_a_loop, {})],
+    [
+        (0, 40, in_order, {}),
+        (1, 10, in_order, {"variant": "scalar"}),
+        (2, 8, in_order_by_a_loop, {}),
+        (3, 10, in_order, CUDA),
+    ],
 )
 def test_random_dimension_numbers_with_collisions_and_wild_indices(seed, count, combine, options):
     rng = np.random.default_rng(seed)
@@ -94,7 +94,7 @@ def test_random_dimension_numbers_with_collisions_and_wild_indices(seed, count, 
             for n, (numbers, _, _) in enumerate(cases)
         ]
 
-    results = run(build, [x for _, arrays, _ in cases for x in arrays], **options)
+    results = run(build, *(x for _, arrays, _ in cases for x in arrays), **options)
     for got, (numbers, _, expected) in zip(results, cases, strict=True):
         np.testing.assert_array_equal(got, expected, str(numbers))
 
@@ -110,15 +110,15 @@ ELEMENTS = {
 }
 
 
-@pytest.mark.parametrize("live", [[0, 1], [1]])
-def test_two_accumulators_that_start_as_the_same_array(live):
+@pytest.mark.parametrize(("live", "options"), [([0, 1], {}), ([1], {}), ([0, 1], CUDA)])
+def test_two_accumulators_that_start_as_the_same_array(live, options):
     body = ops.computation("c", [SCALAR] * 4, lambda a, b, x, y: (ops.elementwise("add", a, x), in_order(a, b)))
 
     def build(x, indices):
         scatter = Instruction("scatter", [x.shape] * 2, [x, x, indices, x, x], {**ELEMENTS, "body": body})
         return [ops.results(scatter)[number] for number in live]
 
-    results = run(build, [np.array([1, 2, 3], np.int32), np.array([2, 0, 2], np.int32)])
+    results = run(build, np.array([1, 2, 3], np.int32), np.array([2, 0, 2], np.int32), **options)
     assert [x.tolist() for x in results] == [[[3, 2, 7], [4, 2, 24]][number] for number in live]
 
 

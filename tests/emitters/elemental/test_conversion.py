@@ -8,6 +8,7 @@ import pytest
 from benchmarks.lanewise_kernels import Kernels, Loop, host_config
 from emitters.elemental import apply, convert
 from hlo.dtypes import BF16, BY_NAME, F4E2M1FN, F16, F32, F64, PRED, S4, S32, S64, U4, U64
+from tests.emitters.elemental.comparing import assert_same
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -18,12 +19,6 @@ E8M0 = BY_NAME["f8e8m0fnu"]
 
 def every_value(dtype):
     return np.arange(1 << dtype.bits).astype(f"u{dtype.bytes}").view(dtype.numpy)
-
-
-def assert_same(got, expected, what):
-    got, expected = got.astype(np.float64), expected.astype(np.float64)
-    same = np.where(np.isnan(expected), np.isnan(got), (got == expected) & (np.signbit(got) == np.signbit(expected)))
-    assert same.all(), f"{what}: element {same.argmin()} is {got[~same][0]}, not {expected[~same][0]}"
 
 
 def converted(x, source, targets, lanes, config):

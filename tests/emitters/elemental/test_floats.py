@@ -9,6 +9,7 @@ from benchmarks.ulp_sweep import edge_values, samples
 from emitters.elemental import apply
 from hlo.dtypes import BF16, BY_NAME, F16, F32, F64, PRED, from_numpy
 from hlo.opcodes import OPCODES
+from tests.emitters.elemental.comparing import assert_same
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -55,12 +56,6 @@ def operands(dtype):
     parts = [columns, drawn, patterns] if dtype.bits > 8 else [columns]
     x, y = (np.concatenate(column) for column in zip(*parts, strict=True))
     return x, y, x[::-1].copy()
-
-
-def assert_same(got, expected, what):
-    got, expected = got.astype(np.float64), expected.astype(np.float64)
-    same = np.where(np.isnan(expected), np.isnan(got), (got == expected) & (np.signbit(got) == np.signbit(expected)))
-    assert same.all(), f"{what}: element {same.argmin()} is {got[~same][0]}, not {expected[~same][0]}"
 
 
 def run(body, inputs, outputs, lanes=8, strict_ieee=True):
