@@ -13,11 +13,9 @@ from emitters.accesses import trace
 from emitters.nest import Write
 from emitters.plan import KernelPlan
 from emitters.work_maps import WorkMap
-from hlo.shape import Shape
-from indexing.expr import Constraint, Expr, Index
+from indexing.expr import Constraint, Expr, Index, Variable
 from indexing.map import IndexingMap
 from indexing.reads import delinearize, identity_index
-from indexing.work import WorkDimensions
 
 
 class Placement(NamedTuple):
@@ -61,11 +59,7 @@ def element_of(vector: Expr, lane: Expr, unroll: int, dims: Sequence[int]) -> In
     return delinearize(vector * unroll + lane, dims)
 
 
-def default_thread_map(work: WorkDimensions, unroll: int, shape: Shape) -> IndexingMap:
-    """`(group, thread)[lane] -> element`, in the order of memory."""
-    dims, order = (work.groups, work.items), shape.minor_to_major[::-1]
-    (group, thread), (lane,) = identity_index(dims), identity_index([unroll], "s")
-    vector = group * work.items + thread
-    physical = element_of(vector, lane, unroll, [shape.dims[d] for d in order])
-    element = tuple(physical[order.index(d)] for d in range(shape.rank))
-    return IndexingMap.of(dims, element, [unroll], [below(vector * unroll + lane, shape.size)])
+def point_at(dims: Sequence[int], index: Index) -> dict[Variable, Expr]:
+    """The substitution that takes `identity_index(dims)` to `index`."""
+    pairs = zip(identity_index(dims), index, strict=True)
+    return {own.atom: expr for own, expr in pairs if isinstance(own.atom, Variable)}
