@@ -1,18 +1,21 @@
 """The first step: a batch-reduce GEMM on one register block, as a private function that kernels call.
 
-    func.func private @brgemm(%a, %b, %c, %b_offset, %c_offset, %count, %resume, %row_offsets...)
+    func.func private @brgemm(%a, %b, %c, %b_offset, %c_offset, %count, %resume, %row_offsets..., %loops...)
 
 It adds the products of rows of A and a panel of B to a contiguous tile of C, which starts from zero unless `%resume`.
-Each row of A has an offset of its own, so a row may be the patch of any pixel. The depth is a nest of loops with fixed
-strides, of which the outermost runs `%count` times. The function's strided views say all of this, and the passes
-`vectorize_brgemms` and `lower_nanokernels` work from them. Kernels with the same block share one function.
+Each row of A has an offset of its own, so a row may be the patch of any pixel. The depth is a nest of loops, of which
+the outermost runs `%count` times. Only the innermost loop's strides are fixed, and the other numbers are arguments, so
+that kernels with the same block share one function whatever their shapes. The function's strided views say all of
+this, and the passes `vectorize_brgemms` and `lower_nanokernels` work from them.
 """
 
 from __future__ import annotations
 
 import hashlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import chain
 from typing import NamedTuple
 
 from mlir import ir
@@ -27,6 +30,8 @@ from hlo.dtypes import BF16, F16, PRED, DType
 NANOKERNEL = "fusion.nanokernel"
 
 _ANY_SIZE = 1 << 40  # a bare pointer needs a static type, and the function serves buffers of every size
+_GIVEN = -(1 << 63)  # a size or a stride that is an argument: MLIR's mark for a dynamic one
+_SHORT_LOOP = 4  # an innermost loop of at most this many steps keeps its size, so that LLVM can unroll it
 
 
 class Loop(NamedTuple):
@@ -37,7 +42,17 @@ class Loop(NamedTuple):
     b_stride: int
 
 
+class GivenLoop(NamedTuple):
+    """A `Loop` inside the function."""
+
+    size: Value | int
+    a_stride: Value | int
+    b_stride: Value | int
+
+
 class Arguments(NamedTuple):
+    """A caller leaves `loops` out. Inside the function, the first has `trips` as its size."""
+
     a: Memory
     b: Memory
     c: Memory
@@ -46,6 +61,7 @@ class Arguments(NamedTuple):
     trips: Value
     resume: Value
     rows: list[Value]
+    loops: tuple[GivenLoop, ...] = ()
 
 
 class Views(NamedTuple):
@@ -77,39 +93,52 @@ class Brgemm:
         """The rows that share one offset."""
         return TILE_ROWS if self.multiplier.tiles else 1
 
-    @property
+    @cached_property
+    def shared(self) -> Brgemm:
+        """What the function knows of its loops."""
+        *outer, last = self.loops
+        last = last if outer and last.size <= _SHORT_LOOP else last._replace(size=_GIVEN)
+        return replace(self, loops=(*[Loop(_GIVEN, _GIVEN, _GIVEN)] * len(outer), last))
+
+    @cached_property
     def name(self) -> str:
-        strides = repr((self.loops[0][1:], self.loops[1:], self.member_stride, self.row_stride))
+        strides = repr((self.shared.loops, self.member_stride, self.row_stride))
         digest = hashlib.sha256(strides.encode()).hexdigest()[:12]
         return f"brgemm_{self.multiplier.name}_{self.block.rows}x{self.block.columns}_{digest}"
 
     def call(self, builder: Builder, arguments: Arguments) -> None:
         if self.name not in ir.SymbolTable(builder.module.operation):
-            self._define(builder.module, builder.config)
+            self.shared._define(builder.module, builder.config)
+        numbers = zip(chain(*self.loops), chain(*self.shared.loops), strict=True)
+        _, *given = (number for number, known in numbers if known == _GIVEN)
         memories = [
             strided_view(builder, m, 0, [_ANY_SIZE], [1], memref_type(m.dtype, _ANY_SIZE)) for m in arguments[:3]
         ]
-        scalars = [value.raw for value in (*arguments[3:7], *arguments.rows)]
+        scalars = [value.raw for value in (*arguments[3:7], *arguments.rows, *map(builder.index, given))]
         builder.op("func.call", [*memories, *scalars], [], {"callee": ir.FlatSymbolRefAttr.get(self.name)})
 
     def begin(self, module: ir.Module, config: Config) -> tuple[Builder, Arguments]:
         """Start the function, with an empty body."""
         dtypes = self.multiplier.a, self.multiplier.b, self.multiplier.accumulator
         index, flag = ir.IndexType.get(), ir.IntegerType.get_signless(1)
-        scalars = [index, index, index, flag, *[index] * (self.block.rows // self.height)]
+        rows, given = self.block.rows // self.height, list(chain(*self.shared.loops)).count(_GIVEN) - 1
+        scalars = [index, index, index, flag, *[index] * (rows + given)]
         builder = Builder(module, self.name, [*(memref_type(t, _ANY_SIZE) for t in dtypes), *scalars], config)
         builder.function.attributes["sym_visibility"] = ir.StringAttr.get("private")
         a, b, c = (Memory(builder, raw, t, _ANY_SIZE) for raw, t in zip(builder.arguments, dtypes, strict=False))
         values = [Value(builder, raw, PRED if n == 3 else INDEX) for n, raw in enumerate(builder.arguments[3:])]
-        return builder, Arguments(a, b, c, values[0], values[1], values[2], values[3], values[4:])
+        b_offset, c_offset, trips, resume, *rest = values
+        numbers = iter([trips, *rest[rows:]])
+        loops = tuple(GivenLoop(*(next(numbers) if n == _GIVEN else n for n in loop)) for loop in self.shared.loops)
+        return builder, Arguments(a, b, c, b_offset, c_offset, trips, resume, rest[:rows], loops)
 
     def views(self, builder: Builder, arguments: Arguments) -> Views:
         """Mark the function, and give it the views that describe it."""
         builder.function.attributes[NANOKERNEL] = ir.StringAttr.get(self.multiplier.name)
         block, group = self.block, self.multiplier.group
-        sizes: list[Value | int] = [arguments.trips, *(loop.size for loop in self.loops[1:])]
-        a_strides = [self.row_stride, *(loop.a_stride for loop in self.loops), 1]
-        b_strides = [*(loop.b_stride for loop in self.loops), 1 if self.multiplier.flat else group, self.member_stride]
+        sizes, a_steps, b_steps = zip(*arguments.loops, strict=True)
+        a_strides = [self.row_stride, *a_steps, 1]
+        b_strides = [*b_steps, 1 if self.multiplier.flat else group, self.member_stride]
         return Views(
             [
                 strided_view(builder, arguments.a, row, [self.height, *sizes, group], a_strides)
@@ -164,7 +193,7 @@ def take_brgemms(module: ir.Module, config: Config) -> Iterator[Brgemm]:
         a, b = (next(iter(argument.uses)).owner.results[0].type for argument in list(block.arguments)[:2])
         (row_stride, *a_strides, _), (*b_strides, _, member_stride) = (kind.layout.strides for kind in (a, b))
         lanes = config.target.vector_bytes // multiplier.accumulator.bytes
-        rows = (len(block.arguments) - len(Arguments._fields) + 1) * a.shape[0]
+        rows = sum(1 for _ in block.arguments[0].uses) * a.shape[0]
         loops = tuple(map(Loop, b.shape, a_strides, b_strides))
         function.erase()
         yield Brgemm(Block(multiplier, rows, b.shape[-2] // lanes, lanes), loops, member_stride, row_stride)
@@ -193,16 +222,16 @@ def strided_view(
     memory: Memory,
     offset: Value | int,
     sizes: Sequence[Value | int],
-    strides: Sequence[int],
+    strides: Sequence[Value | int],
     kind: ir.Type | None = None,
 ) -> ir.Value:
-    unknown = ir.ShapedType.get_dynamic_size()
-    start, *shape = (unknown if isinstance(n, Value) else n for n in (offset, *sizes))
-    offsets, dynamic = ([n.raw for n in numbers if isinstance(n, Value)] for numbers in ([offset], sizes))
-    kind = kind or ir.MemRefType.get(shape, builder.type(memory.dtype), ir.StridedLayoutAttr.get(start, list(strides)))
-    attributes = _segments(builder, 1, len(offsets), len(dynamic), 0) | {
+    groups = [offset], sizes, strides
+    (start,), shape, steps = ([_GIVEN if isinstance(n, Value) else n for n in numbers] for numbers in groups)
+    dynamic = [[n.raw for n in numbers if isinstance(n, Value)] for numbers in groups]
+    kind = kind or ir.MemRefType.get(shape, builder.type(memory.dtype), ir.StridedLayoutAttr.get(start, steps))
+    attributes = _segments(builder, 1, *map(len, dynamic)) | {
         "static_offsets": ir.DenseI64ArrayAttr.get([start]),
         "static_sizes": ir.DenseI64ArrayAttr.get(shape),
-        "static_strides": ir.DenseI64ArrayAttr.get(list(strides)),
+        "static_strides": ir.DenseI64ArrayAttr.get(steps),
     }
-    return builder.op("memref.reinterpret_cast", [memory.raw, *offsets, *dynamic], [kind], attributes).result
+    return builder.op("memref.reinterpret_cast", [memory.raw, *chain(*dynamic)], [kind], attributes).result

@@ -16,7 +16,7 @@ from emitters.nanokernel.epilogue import UNSIGNED_OFFSET
 from emitters.nanokernel.isa import Block, Multiplier
 from emitters.nanokernel.operands import Place, Run, Source, in_place, runs, source_of, staged, stride_penalty
 from emitters.nanokernel.packing import CHUNK
-from emitters.nanokernel.product import Operand, Product, accumulator_of, product_of, spread
+from emitters.nanokernel.product import Axes, Operand, Product, accumulator_of, product_of, spread
 from emitters.target import Config
 from hlo import ops
 from hlo.dtypes import S8, U8
@@ -106,12 +106,14 @@ def layouts(
     if multiplier.flat and not b_place:
         return
     places = list(a_places(product, multiplier, fusion, config))
+    result_runs = runs(result, product.columns)
+    source_runs = runs(source.offset, product.columns) if source.offset else [Run(columns, 1)]
     for block in isa.blocks(multiplier, rows, columns, config):
         tiles, count = -(-rows // block.rows), batches * -(-columns // block.columns)
         steps = depth // multiplier.group
         compute = count * tiles * (steps * block.cycles + _CALL)
-        stores = count * rows * block.vectors * _vector_cost(runs(result, product.columns), block)
-        packing = _vector_cost(runs(source.offset, product.columns) if source.offset else [Run(columns, 1)], block)
+        stores = count * rows * block.vectors * _vector_cost(result_runs, block)
+        packing = _vector_cost(source_runs, block)
         transposes = packing > _TRANSPOSE and _is_contiguous(along_depth, CHUNK * multiplier.group)
         packing = (_TRANSPOSE if transposes else packing) + _MASK * source.conditional
         packing *= 0 if packs_free and columns % block.columns == 0 else count * steps * block.vectors
@@ -175,7 +177,7 @@ def _vector_cost(loops: list[Run] | None, block: Block) -> float:
 def _panels(product: Product, place: Place, block: Block) -> Panels | None:
     """B's strides, if it already lies as the nanokernel reads it."""
     multiplier, (_, _, columns, depth) = block.multiplier, product.sizes
-    if columns < block.columns:
+    if columns < block.columns or (multiplier.group == 1 and not _may_be_contiguous(place, product.columns)):
         return None
     width = columns if columns % block.columns else block.columns  # a ragged panel may start at any column
     sizes = {"panel": columns // width, "column": width, "step": depth // multiplier.group, "member": multiplier.group}
@@ -189,6 +191,12 @@ def _panels(product: Product, place: Place, block: Block) -> Panels | None:
     if offset.coefficient(column) != (1 if multiplier.flat else multiplier.group):
         return None
     return Panels(place, offset.coefficient(step), member_stride) if multiplier.flat or member_stride == 1 else None
+
+
+def _may_be_contiguous(place: Place, columns: Axes) -> bool:
+    """A quick test, which spares most layouts the full one."""
+    found = runs(place.offset, columns)
+    return found is None or found[-1].stride == 1
 
 
 def _b_penalty(panels: Panels, block: Block, steps: int, config: Config) -> float:

@@ -15,6 +15,7 @@ from emitters.target import Target
 from indexing.expr import Variable
 
 INSTRUCTIONS_PER_CYCLE = 2
+LEAST_GAIN = 1.035  # that a body of twice the size has to bring, since it takes twice as long to compile
 _LOOP_OVERHEAD = 1.5
 _ACCUMULATOR_LATENCY = 8  # a step of a reduction takes at least this long, however little it does
 _LANE_BY_LANE = 2  # a scalar access with its insert or extract
@@ -66,6 +67,8 @@ def nest_cost(space: Space, axes: Sequence[Axis], width: int, target: Target, re
         total = max(total, _ACCUMULATOR_LATENCY * steps) + outputs * (folding + _ACCUMULATOR_LATENCY)
         accumulators = copies * sum(len(write.value.shapes) for write in space.writes if write.ranges is not None)
         total += 2 * steps * max(0, accumulators - target.vector_registers * 3 // 4)
+    else:
+        total *= LEAST_GAIN ** math.log2(-(-lanes // width))
     ragged = math.prod(1 + bool(axis.size % axis.tile) for axis in tiled)
     return total + _CODE_SIZE * space.live * copies * ragged / repeats
 

@@ -13,6 +13,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from emitters.accesses import op_cost
+from emitters.nest.cost import LEAST_GAIN
 from emitters.nest.nest import Axis
 from emitters.nest.space import Space
 from emitters.target import Config
@@ -27,12 +28,9 @@ _SERIAL_SHARE = 0.75  # of the instructions of a long op such as `exp`: each wai
 _LONG_OP = 16  # instructions; it takes two registers of its own, and one more for each so many
 _WINDOW = 96  # waiting instructions among which the core finds work of later steps by itself
 _SPILL = 1.2  # instructions that are added for each one, if no value has a register
-_DECODED_INSTRUCTIONS, _DECODING = (
-    1500,
-    1.3,
-)  # a longer loop leaves the cache of decoded instructions, and slows by this
+_DECODED_INSTRUCTIONS = 1500  # a longer loop leaves the cache of decoded instructions
+_DECODING = 1.3  # and slows by this
 _CODE_CYCLES = 1.5  # that each further instruction has to save, for the time that it takes to compile
-_LEAST_GAIN = 1.035  # from doubling the factor
 _LEAST_LLVM_STEPS, _LEAST_LLVM_CYCLES = 32, 50_000
 
 
@@ -118,11 +116,11 @@ def _interleave_factor(space: Space, points: int, copies: int, width: int, cycle
         return cycles * row / (single * points / width) + _CODE_CYCLES * space.size * copies * (factor + last)
 
     factors = (factor for factor in FACTORS if width * factor <= points)
-    return min(factors, key=lambda factor: cost(factor) * _LEAST_GAIN ** math.log2(factor))
+    return min(factors, key=lambda factor: cost(factor) * LEAST_GAIN ** math.log2(factor))
 
 
 def _llvm_factor(instructions: float, steps: int, cycles: float) -> int:
     if steps < _LEAST_LLVM_STEPS or cycles < _LEAST_LLVM_CYCLES:
         return 1
     step = instructions / _ISSUE_WIDTH
-    return min(FACTORS, key=lambda factor: (step + _LOOP_CYCLES / factor) * _LEAST_GAIN ** math.log2(factor))
+    return min(FACTORS, key=lambda factor: (step + _LOOP_CYCLES / factor) * LEAST_GAIN ** math.log2(factor))

@@ -15,15 +15,15 @@ _ROW_BYTES = 64
 
 def emit_tile_nanokernel(builder: Builder, brgemm: Brgemm, arguments: Arguments) -> None:
     """Every row of every tile starts on a cache line: A is staged, B is packed, and C is scratch."""
-    block, loops = brgemm.block, brgemm.loops
+    block, loops = brgemm.block, arguments.loops
     corners = [(row, column) for row in range(2) for column in range(2)]
     origin = builder.index(0).raw
 
-    def view(memory: Memory, at: Value, stride: int) -> list[ir.Value]:
+    def view(memory: Memory, at: Value, stride: Value | int) -> list[ir.Value]:
         width = _ROW_BYTES // memory.dtype.bytes
         return [strided_view(builder, memory, at, [TILE_ROWS, width], [stride, 1]), origin, origin]
 
-    def load(memory: Memory, at: Value, stride: int) -> ir.Value:
+    def load(memory: Memory, at: Value, stride: Value | int) -> ir.Value:
         element = "bf16" if memory.dtype is BF16 else builder.type(memory.dtype)
         kind = ir.Type.parse(f"!amx.tile<{TILE_ROWS}x{_ROW_BYTES // memory.dtype.bytes}x{element}>")
         segments = {"operandSegmentSizes": ir.DenseI32ArrayAttr.get([1, 2, 0])}
@@ -39,7 +39,7 @@ def emit_tile_nanokernel(builder: Builder, brgemm: Brgemm, arguments: Arguments)
         if level == len(loops):
             return step(a_at, b_at, sums)
         size, a_stride, b_stride = loops[level]
-        bounds = 0, size if level else arguments.trips, TILE_ROWS if level == len(loops) - 1 else 1
+        bounds = 0, size, TILE_ROWS if level == len(loops) - 1 else 1
         kinds = [value.type for value in sums]
         op = builder.op("scf.for", [*(builder.index(n).raw for n in bounds), *sums], kinds, None, 1)
         with builder.inside(body := builder.block(op, 0, [builder.type(INDEX), *kinds])):

@@ -47,7 +47,7 @@ class _Nanokernel:
             arguments.c.store(at, value)
 
     def _loop(self, level: int, a_at: Value, b_at: Value, sums: list[Value]) -> list[Value]:
-        loops = self.brgemm.loops
+        loops = self.arguments.loops
         if level == len(loops):
             return self._step(a_at, b_at, sums)
         size, a_stride, b_stride = loops[level]
@@ -55,7 +55,7 @@ class _Nanokernel:
         def body(k: Value, carried: list[Value]) -> list[Value]:
             return self._loop(level + 1, a_at + k * a_stride, b_at + k * b_stride, carried)
 
-        return self.builder.fold(0, size if level else self.arguments.trips.max(1), 1, sums, body)
+        return self.builder.fold(0, size.max(1) if isinstance(size, Value) else size, 1, sums, body)
 
     def _step(self, a_at: Value, b_at: Value, sums: list[Value]) -> list[Value]:
         """Each operand is loaded just before its first use, so the one that is not held needs only one register."""
@@ -77,17 +77,26 @@ class _Nanokernel:
     def _load(self, at: Value, vector: int) -> Value:
         memory, multiplier, lanes = self.arguments.b, self.multiplier, self.lanes
         if not multiplier.pairs_vectors:
-            value = memory.load(at + vector * lanes * multiplier.group, lanes * multiplier.group)
+            value = self._read_b(at + vector * lanes * multiplier.group, lanes * multiplier.group)
             return elemental.convert(value, F32) if multiplier.flat else value
         second, at = vector % 2, at + vector // 2 * 2 * lanes
         if multiplier is isa.NE_CONVERT:
             return self._intrinsic(f"llvm.x86.vcvtne{'eo'[second]}bf162ps256", [_pointer(memory, at)], F32)
-        row = self.builder.cached(("row", vector // 2), lambda: memory.load(at, 2 * lanes))
+        row = self.builder.cached(("row", vector // 2), lambda: self._read_b(at, 2 * lanes))
         if multiplier is isa.WIDEN_BF16:
             return (row.bitcast(U32) & 0xFFFF_0000 if second else row.bitcast(U32) << 16).bitcast(F32)
         stride = self.brgemm.member_stride
-        below = self.builder.cached(("below", vector // 2), lambda: memory.load(at + stride, 2 * lanes))
+        below = self.builder.cached(("below", vector // 2), lambda: self._read_b(at + stride, 2 * lanes))
         return row.shuffle([column + side for column in self._columns(second) for side in (0, 2 * lanes)], below)
+
+    def _read_b(self, at: Value, lanes: int) -> Value:
+        """LLVM moves neighbouring loads together unless they are volatile, and only a held B has registers for that."""
+        builder, memory = self.builder, self.arguments.b
+        if self.block.holds_b:
+            return memory.load(at, lanes)
+        attributes = {"volatile_": ir.UnitAttr.get(), "alignment": builder.attribute(f"{memory.dtype.bytes} : i64")}
+        load = builder.op("llvm.load", [_pointer(memory, at)], [builder.type(memory.dtype, lanes)], attributes)
+        return Value(builder, load.result, memory.dtype, lanes)
 
     def _columns(self, second: int) -> list[int]:
         """The columns that the first or the second register of a flat pair holds."""

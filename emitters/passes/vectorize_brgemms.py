@@ -45,10 +45,10 @@ class _Contraction:
         builder.op("vector.transfer_write", [total, self.views.c, *corner], [], self._transfer(2, 2, "1, 1, 2, 0"))
 
     def _loop(self, counters: list[ir.Value], total: ir.Value) -> ir.Value:
-        builder, loops, level = self.builder, self.brgemm.loops, len(counters)
+        builder, loops, level = self.builder, self.arguments.loops, len(counters)
         if level == len(loops):
             return self._contract(counters, total)
-        bounds = 0, loops[level].size if level else self.arguments.trips, self.step if level == len(loops) - 1 else 1
+        bounds = 0, loops[level].size, self.step if level == len(loops) - 1 else 1
         loop = builder.op("scf.for", [*(builder.index(n).raw for n in bounds), total], [total.type], None, 1)
         with builder.inside(body := builder.block(loop, 0, [builder.type(INDEX), total.type])):
             builder.op("scf.yield", [self._loop([*counters, body.arguments[0]], body.arguments[1])])

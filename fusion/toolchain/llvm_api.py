@@ -107,6 +107,9 @@ _SETTINGS = (
     b"-x86-cmov-converter=false",
     # It takes a twentieth of the time on AMD's chips, which reorder instructions for themselves as Intel's do.
     b"-disable-post-ra",
+    # Instructions keep the emitters' order. Short of registers, the scheduler puts interleaved chains one after the
+    # other, which made long transcendentals a quarter slower on Zen 3.
+    b"-enable-misched=false",
     # Simulating a loop's iterations took a third of the passes' time, and let LLVM unroll four times its limit.
     b"-unroll-max-iteration-count-to-analyze=0",
 )
