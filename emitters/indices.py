@@ -13,7 +13,6 @@ from typing import NamedTuple
 import numpy as np
 
 from emitters.builder import INDEX, Builder, Value
-from hlo import dtypes
 from hlo.dtypes import PRED, S32, S64, DType
 from hlo.ir import Instruction
 from indexing.expr import (
@@ -25,6 +24,7 @@ from indexing.expr import (
     Mod,
     RuntimeValue,
     Variable,
+    constant,
     linear_sum,
     of_atom,
     variable,
@@ -57,14 +57,14 @@ def static_values(expr: Expr) -> np.ndarray | None:
     return total
 
 
-def static_elements(constant: Instruction, index: Index) -> np.ndarray | None:
+def static_elements(table: Instruction, index: Index) -> np.ndarray | None:
     """What each lane reads from a constant, if that is known while compiling."""
     positions = []
-    for expr, size in zip(index, constant.dims, strict=True):
+    for expr, size in zip(index, table.dims, strict=True):
         if (values := static_values(expr)) is None:
             return None
         positions.append(values.clip(0, size - 1))
-    return np.atleast_1d(constant["value"].array[tuple(positions)])
+    return np.atleast_1d(table["value"].array[tuple(positions)])
 
 
 def _static_atom(atom: Atom) -> np.ndarray | None:
@@ -118,12 +118,15 @@ class Indices:
         """An expression that all lanes share, brought within bounds."""
         if low <= expr.low and expr.high <= high:
             return expr
+        least, most = min(max(expr.low, low), high), max(min(expr.high, high), low)
+        if least == most:
+            return constant(least)
 
         def make() -> Expr:
             value = self.value(expr)
             value = value.max(low) if expr.low < low else value
             value = value.min(high) if expr.high > high else value
-            return self.bind(value, min(max(expr.low, low), high), max(min(expr.high, high), low))
+            return self.bind(value, least, most)
 
         return self.builder.cached((expr, low, high, "clamped"), make)
 
@@ -185,11 +188,10 @@ class Indices:
             return (value.min(atom.high) if most > atom.high else value).to(dtype)
         assert isinstance(atom, Division), f"{atom} is not bound here"
         lift = max(0, -(atom.dividend.low // atom.divisor))  # makes the division unsigned
-        dividend = self._value(atom.dividend + lift * atom.divisor, dtype).to(dtypes.unsigned(dtype.bits))
-        if isinstance(atom, Mod):
-            return (dividend % atom.divisor).to(dtype)
-        quotient = (dividend / atom.divisor).to(dtype)
-        return quotient - lift if lift else quotient
+        dividend = self._value(atom.dividend + lift * atom.divisor, dtype)
+        name = "arith.remui" if isinstance(atom, Mod) else "arith.divui"
+        result = self.builder.apply(name, dividend, dividend.like(atom.divisor))
+        return result - lift if lift and not isinstance(atom, Mod) else result
 
 
 def fits_32_bits(expr: Expr) -> bool:

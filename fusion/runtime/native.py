@@ -45,7 +45,7 @@ def address(symbol: str) -> int:
 
     - `i32 fusion_call(ptr program, ptr buffers, ptr host)`
     - `void fusion_advise_huge_pages(ptr buffer, i64 bytes)`, which ignores a buffer under `HUGE_BUFFER_BYTES`
-    - `void fusion_fork_join(ptr task, ptr arguments, i64 count, i64 threads)`
+    - `void fusion_fork_join(ptr task, ptr table, i64 count, i64 threads)`
     """
     return _runtime().library.address(symbol)
 

@@ -1,9 +1,9 @@
 """Generates the thread pool, whose one entry is `fusion_fork_join(task, arguments, count, threads)`.
 
-It runs `task(arguments, n)` for each n below `count`. The pool is a few teams, and a call borrows one. Each member of
-a team has a slot, and the caller is member 0. The caller writes a contiguous share of the tasks into each slot. A
-member claims tasks from the front of its own share, and then from the back of the others'. The caller waits for tasks
-and never for members, so one that is slow to arrive holds nothing up.
+It runs the task for each n below `count`, as `emitters.passes.pool_calls` describes. The pool is a few teams, and a
+call borrows one. Each member of a team has a slot, and the caller is member 0. The caller writes a contiguous share of
+the tasks into each slot. A member claims tasks from the front of its own share, and then from the back of the others'.
+The caller waits for tasks and never for members, so one that is slow to arrive holds nothing up.
 
 A claim is one compare-and-swap on a share. A member reads what to run only after its claim succeeds, since the call
 cannot end while a claimed task is outstanding. So a member that arrives late can never see a stale job.
@@ -17,7 +17,7 @@ from collections.abc import Callable
 from mlir import ir
 
 from emitters.builder import Value
-from emitters.passes.pool_calls import FORK_JOIN
+from emitters.passes.pool_calls import FORK_JOIN, PASSED_WORDS
 from emitters.target import Config
 from fusion.options import MAX_THREADS
 from fusion.runtime.system import ACQUIRE, RELEASE, SEQUENTIAL, WORD, SystemBuilder
@@ -160,6 +160,10 @@ def _emit_wake_children(b: SystemBuilder) -> None:
 # Running tasks
 
 
+def _run_task(b: SystemBuilder, task: Value, table: Value, number: Value) -> None:
+    b.call_address(task, table, number, *(b.load(table + n * WORD) for n in range(PASSED_WORDS)))
+
+
 def _emit_drain(b: SystemBuilder) -> None:
     """(team, member, slot, stealing) -> how many tasks it ran, which were all that it could claim of one share."""
     team, member, slot, stealing = b.words
@@ -178,7 +182,7 @@ def _emit_drain(b: SystemBuilder) -> None:
             # Only the first needs it: the call cannot end, and another begin, while a task is unreported.
             with b.when(done.eq(0) & is_worker):
                 b.change_float_mode(b.get_float_mode(), b.load(slot + _FLOAT_MODE))
-            b.call_address(b.load(slot + _TASK), b.load(slot + _ARGUMENTS), from_back.select(end - 1, first))
+            _run_task(b, b.load(slot + _TASK), b.load(slot + _ARGUMENTS), from_back.select(end - 1, first))
             return [done + 1, rest]
 
         claimed = b.compare_and_swap(slot + _SHARE, share, rest)
@@ -275,7 +279,7 @@ def _emit_fork_join(b: SystemBuilder) -> None:
 
     def run_alone(state: list[Value]) -> list[Value]:
         """While other calls hold every team, make headway and ask again after each task."""
-        b.call_address(task, arguments, state[0])
+        _run_task(b, task, arguments, state[0])
         return [state[0] + 1, b.call("borrow_team", threads, result=S64)]
 
     initial = [b.word(0), b.call("borrow_team", threads, result=S64)]

@@ -90,3 +90,8 @@ def test_arguments_carry_their_promises(check, draw):
 
 def test_overlapping_loads_of_odd_length_compile(check, draw):
     check(lambda a, b: a.astype(np.float32) @ b, draw(4, 3, dtype=np.int64), draw(3, 6))
+
+
+@pytest.mark.parametrize("count", [7, 8, 20])
+def test_threads_reach_any_number_of_buffers(check, draw, count):
+    check(lambda *arrays: sum(arrays), *(draw(50_000) for _ in range(count)), threads=2)

@@ -97,7 +97,8 @@ def test_a_forall_becomes_a_fork_and_a_join():
 def test_a_fork_becomes_one_pool_call_and_a_task_with_the_kernels_attributes():
     text = after(after(kernel(8), virtual, form_fork_join), lower_to_pool_calls)
     assert "async" not in text and text.count("call @fusion_fork_join") == 2
-    assert re.search(r"@k.task0\(.*llvm.noalias.*llvm.noalias.*: index\)", text)
+    assert re.search(r"@k.task0\(%arg0: !llvm.ptr, %arg1: index, .*llvm.noalias", text)
+    assert "entry" not in text
 
 
 def test_a_group_may_not_use_what_was_loaded_outside():

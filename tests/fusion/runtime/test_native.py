@@ -19,6 +19,7 @@ from fusion.toolchain.targets import resolve_target
 WORD = ctypes.c_int64
 Task = ctypes.CFUNCTYPE(None, WORD, WORD)
 Entry = ctypes.CFUNCTYPE(ctypes.c_int32, WORD, WORD, WORD, WORD)
+NO_BUFFERS = np.zeros(8, np.int64)
 TINY = float(np.finfo(np.float64).tiny)
 
 
@@ -26,10 +27,10 @@ def address(function):
     return ctypes.cast(function, ctypes.c_void_p).value
 
 
-def fork_join(task, count, threads, arguments=0):
+def fork_join(task, count, threads, table=NO_BUFFERS):
     keep = task if isinstance(task, int) else Task(lambda _, number: task(number))
     call = ctypes.CFUNCTYPE(None, WORD, WORD, WORD, WORD)(native.address("fusion_fork_join"))
-    call(address(keep), arguments, count, threads)
+    call(address(keep), table.ctypes.data, count, threads)
 
 
 def program(entry, arena_bytes=0, strict_ieee=False):
@@ -92,7 +93,7 @@ def test_overlapping_calls_each_run_every_task_once():
     def caller(seed):
         counts, expected = np.zeros(64, np.int64), np.zeros(64, np.int64)
         for count, threads in np.random.default_rng(seed).integers([0, 1], [65, 6], (1000, 2)).tolist():
-            fork_join(library.address("count"), count, threads, counts.ctypes.data)
+            fork_join(library.address("count"), count, threads, counts)
             expected[:count] += 1
             assert (counts == expected).all()
 
