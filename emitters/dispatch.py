@@ -49,7 +49,7 @@ def classify(fusion: Fusion, config: Config) -> KernelPlan:
         return gpu.classify(fusion, config)
     refusals: list[tuple[str, str]] = []
     if config.records and (tuning := dict(config.records).get(fusion.key)):
-        config = config.tuned(tuning)
+        config = replace(config.tuned(tuning), code_price=0)  # as it was when it was tuned
     config = with_tile_size(fusion, config)
     for emitter in (*config.emitters, *EMITTERS):
         disabled = emitter.name in config.disable

@@ -81,6 +81,7 @@ class Config:
     poison_dma: bool = False
     records: frozenset[tuple[bytes, Tuning]] = frozenset()  # each with the key of its fusion
     tuning: Tuning = Tuning()  # of the kernel in hand
+    code_price: float = 0  # the cycles that each further instruction has to save, beyond the models' own least
     emitters: tuple[Emitter, ...] = ()  # from outside the package: they are asked first
 
     def tuned(self, tuning: Tuning) -> Config:

@@ -27,6 +27,7 @@ from indexing.reads import offset_in
 _CALL = 40  # one call of a nanokernel, with its loop's exit
 _COPY, _TRANSPOSE, _MASK = 2.5, 7, 5  # for each vector
 _STRIDED, _GATHERED = 1.5, 4  # for each element
+_PACKING_CODE, _TRANSPOSING_CODE = 100, 200  # instructions
 _TYPICAL_DEPTH = 512  # of a cache block
 
 
@@ -116,7 +117,9 @@ def layouts(
         packing = _vector_cost(source_runs, block)
         transposes = packing > _TRANSPOSE and _is_contiguous(along_depth, CHUNK * multiplier.group)
         packing = (_TRANSPOSE if transposes else packing) + _MASK * source.conditional
-        packing *= 0 if packs_free and columns % block.columns == 0 else count * steps * block.vectors
+        packing *= count * steps * block.vectors
+        packing += config.code_price * (_TRANSPOSING_CODE if transposes else _PACKING_CODE)
+        packing *= not (packs_free and columns % block.columns == 0)
         panels = _panels(product, b_place, block) if b_place else None
         if panels:
             slowdown = compute * (_b_penalty(panels, block, min(steps, _TYPICAL_DEPTH), config) - 1)

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from emitters.buffer import DENSE_STRIDE
 from emitters.nest.nest import Axis
 from emitters.nest.space import Space, Stream
-from emitters.target import Target
+from emitters.target import Config, Target
 from indexing.expr import Variable
 
 INSTRUCTIONS_PER_CYCLE = 2
@@ -26,8 +26,9 @@ _MOST_ACCESS = 1024  # for one load or store in a body, beyond which each costs 
 _CODE_SIZE = 2  # of each instruction in the body, so that short nests stay small and compile fast
 
 
-def nest_cost(space: Space, axes: Sequence[Axis], width: int, target: Target, repeats: int) -> float:
+def nest_cost(space: Space, axes: Sequence[Axis], width: int, config: Config, repeats: int) -> float:
     """`width` is the number of lanes in one register, and `repeats` how often the nest runs."""
+    target = config.target
     loops = [axis for axis in axes if not axis.unrolled]
     tiled = [axis for axis in axes if axis.tile > 1]
     unrolled = [axis for axis in axes if axis.unrolled]
@@ -49,10 +50,12 @@ def nest_cost(space: Space, axes: Sequence[Axis], width: int, target: Target, re
         return -(-math.prod(axis.tile for axis in tiled[used[0] :]) // width) if used else 1
 
     total = sum(cost * runs(variables) * registers(variables) for variables, cost in space.work)
+    accesses = 0.0
     for stream in space.streams:
         cost = _access_cost(stream, tiled, unrolled, loops, width, target)
         total += stream.weight * cost * runs(stream.offset.variables)
         code = cost * math.prod(axis.steps for axis in unrolled if axis.variable in stream.offset.variables)
+        accesses += code
         total += max(0, code - _MOST_ACCESS) * _MOST_ACCESS
     total += _LOOP_OVERHEAD * steps
     lanes = math.prod(axis.tile for axis in tiled)
@@ -70,7 +73,8 @@ def nest_cost(space: Space, axes: Sequence[Axis], width: int, target: Target, re
     else:
         total *= LEAST_GAIN ** math.log2(-(-lanes // width))
     ragged = math.prod(1 + bool(axis.size % axis.tile) for axis in tiled)
-    return total + _CODE_SIZE * space.live * copies * ragged / repeats
+    price = INSTRUCTIONS_PER_CYCLE * config.code_price
+    return total + ((_CODE_SIZE + price) * space.live * copies + price * accesses) * ragged / repeats
 
 
 def _access_cost(

@@ -57,7 +57,7 @@ def plan_nest(
     regroups = tiles and all(Monoid.of(w.value).regroups for w in writes if w.ranges is not None)
     choices = dict.fromkeys(_choices(space, width, tiles, regroups)) if vectors else [space.axes]
     cost, chosen = min(
-        ((nest_cost(space, c, width, config.target, repeats), c) for c in tuned_choices(choices, width, config)),
+        ((nest_cost(space, c, width, config, repeats), c) for c in tuned_choices(choices, width, config)),
         key=lambda pair: pair[0],
     )
     points_in_all = math.prod(axis.size for axis in chosen)

@@ -104,7 +104,8 @@ def _widens(space: Space, axis: Axis) -> bool:
 
 
 def _interleave_factor(space: Space, points: int, copies: int, width: int, cycles: float, config: Config) -> int:
-    if points < 2 * width or cycles < 8 * _CODE_CYCLES * space.size:
+    price = _CODE_CYCLES + config.code_price
+    if points < 2 * width or cycles < 8 * price * space.size:
         return 1
     body, registers = body_of(space, copies), config.target.vector_registers
     single = body.cycles(1, registers)
@@ -113,7 +114,7 @@ def _interleave_factor(space: Space, points: int, copies: int, width: int, cycle
         whole, rest = divmod(points, width * factor)
         last = -(-rest // width)
         row = whole * factor * body.cycles(factor, registers) + (last and last * body.cycles(last, registers))
-        return cycles * row / (single * points / width) + _CODE_CYCLES * space.size * copies * (factor + last)
+        return cycles * row / (single * points / width) + price * space.size * copies * (factor + last)
 
     factors = (factor for factor in FACTORS if width * factor <= points)
     return min(factors, key=lambda factor: cost(factor) * LEAST_GAIN ** math.log2(factor))

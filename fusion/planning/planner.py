@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import pairwise
 
 from emitters import dynamic_update_slice
@@ -12,6 +13,7 @@ from emitters.plan import KernelPlan
 from emitters.target import Config
 from fusion.planning import merging
 from fusion.planning.claims import isolate_claimed
+from fusion.planning.code_price import code_price
 from fusion.planning.graph import Graph, Node
 from fusion.planning.heroes import has_own_emitter, updated_operands
 from fusion.planning.layouts import choose_layouts, transpose_narrow_carries
@@ -24,7 +26,7 @@ from hlo.ir import Computation, Instruction, Module, post_order
 
 def plan_module(module: Module, config: Config) -> Block:
     check_names(config)
-    return _plan_computation(module.entry, config)
+    return _plan_computation(module.entry, replace(config, code_price=code_price(module.entry, config.target)))
 
 
 def _plan_computation(computation: Computation, config: Config) -> Block:
