@@ -14,6 +14,7 @@ from hlo.dtypes import DType
 from hlo.errors import FusionError, UnsupportedError
 from hlo.read.errors import NeedsLoweringError
 from hlo.read.limits import MAX_ARRAY_BYTES
+from hlo.read.quantisation import Quantisation
 from hlo.shape import Shape
 
 # A Shape, or a tuple of types. A token is the empty tuple, so flattening drops it.
@@ -24,9 +25,8 @@ _NOT_IN_NAMES = re.compile(r"[^A-Za-z0-9_.-]+")
 
 
 def element_type(mlir_type: ir.Type) -> DType:
+    """A quantised type is not one: the decoder reads those."""
     name = str(mlir_type)
-    if name.startswith("!quant."):
-        raise NeedsLoweringError("quantised types")
     name = _SPECIAL_NAMES.get(name) or re.sub(r"^s?i(?=\d)", "s", re.sub(r"^ui(?=\d)", "u", name)).lower()
     return dtypes.from_name(name)
 
@@ -86,6 +86,7 @@ class Decoder:
 
     def __init__(self, filename: str, lines: Mapping[str, int] | None = None) -> None:
         self.filename = filename  # stands in for "-", which MLIR calls text parsed from memory
+        self.quantisations: dict[ir.Type, Quantisation] = {}  # of the array types that have been decoded
         self._lines = lines or {}
         self._types: dict[ir.Type, Type] = {}
         self._attributes: dict[ir.Attribute, Any] = {}
@@ -101,12 +102,17 @@ class Decoder:
         if isinstance(mlir_type, ir.TupleType):
             return tuple(self.type(mlir_type.get_type(i)) for i in range(mlir_type.num_types))
         if isinstance(mlir_type, ir.RankedTensorType) and mlir_type.has_static_shape:
-            shape = Shape(element_type(mlir_type.element_type), tuple(mlir_type.shape))
+            if (name := str(mlir_type.element_type)).startswith("!quant."):
+                self.quantisations[mlir_type] = Quantisation.parse(name)
+                dtype = self.quantisations[mlir_type].storage
+            else:
+                dtype = element_type(mlir_type.element_type)
+            shape = Shape(dtype, tuple(mlir_type.shape))
             if shape.bytes > MAX_ARRAY_BYTES:
                 raise FusionError(f"{shape} is larger than the limit of {MAX_ARRAY_BYTES} bytes for one array")
             return shape
         if isinstance(mlir_type, ir.RankedTensorType | ir.UnrankedTensorType):
-            raise NeedsLoweringError("dynamic shapes")
+            raise NeedsLoweringError
         if str(mlir_type) in ("!stablehlo.token", "!mhlo.token"):
             return ()
         raise UnsupportedError(f"the type {mlir_type} is not supported")

@@ -12,7 +12,4 @@ class ElidedConstantError(FusionError):
 
 
 class NeedsLoweringError(Exception):
-    """Internal: the module uses a feature that jaxlib's passes must remove before it can be imported."""
-
-    def __init__(self, feature: str) -> None:
-        self.feature = feature  # "dynamic shapes" or "quantised types"
+    """Internal: the module has dynamic shapes, which jaxlib's passes must make static before it can be imported."""

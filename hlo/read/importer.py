@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from jaxlib.mlir import ir
@@ -10,7 +11,7 @@ from jaxlib.mlir import ir
 from hlo import ops
 from hlo.errors import FusionError, UnsupportedError
 from hlo.ir import Computation, Instruction, Module
-from hlo.read import chlo, custom_calls, lowering, operations, regions
+from hlo.read import chlo, custom_calls, lowering, operations, quantised_ops, regions
 from hlo.read.attributes import Decoder, flatten, unflatten
 from hlo.read.constants import Constants
 from hlo.read.errors import NeedsLoweringError
@@ -44,18 +45,16 @@ def import_stablehlo(
     A module that is `from_jax` was made in this process, and jaxlib is trusted with it: reading it never forks.
     """
     operation = module.operation
-    lowered: list[str] = []
     with operation.context, ir.Location.unknown():
-        while True:
-            importer = Importer(operation, foreign, Decoder(filename, lines), allow_elided)
-            function = importer.entry_name(function)
-            try:
-                return importer.module(function)
-            except NeedsLoweringError as need:
-                if need.feature in lowered:
-                    raise UnsupportedError(f"the module has {need.feature} that cannot be removed") from None
-                lowered.append(need.feature)
-                operation = lowering.remove(need.feature, operation, function, argument_shapes, from_jax)
+        importer = Importer(operation, foreign, Decoder(filename, lines), allow_elided)
+        function = importer.entry_name(function)
+        with suppress(NeedsLoweringError):
+            return importer.module(function)
+        operation = lowering.specialise(operation, function, argument_shapes, from_jax)
+        try:
+            return Importer(operation, foreign, Decoder(filename, lines), allow_elided).module(function)
+        except NeedsLoweringError:
+            raise UnsupportedError("the module has dynamic shapes that cannot be removed") from None
 
 
 class _CalleeFirstError(Exception):
@@ -164,8 +163,9 @@ class Importer:
                         ours: decoder.attribute(operation.attributes[n]) for ours, n in names.items()
                     }
                     shape = self._laid_out(operation, decoder.type(result.type))
-                    values[result] = Instruction(opcode, shape, operands, attributes, name, source)
-                    continue
+                    if not decoder.quantisations:
+                        values[result] = Instruction(opcode, shape, operands, attributes, name, source)
+                        continue
                 results = list(operation.results)
                 types = [self._laid_out(operation, decoder.type(result.type)) for result in results]
                 imported = self._import(Op(self, scope, operation, kind, operands, types, name, source))
@@ -191,7 +191,7 @@ class Importer:
         try:
             if handler is None:
                 raise UnsupportedError("this op is not supported")
-            imported = handler(op)
+            imported = quantised_ops.import_op(op, handler) if self.decoder.quantisations else handler(op)
         except UnsupportedError as error:
             key = None if self.foreign is None or hasattr(error, "located") else self.foreign(op.operation)
             if key is not None:

@@ -67,22 +67,9 @@ def legalize(module: ir.Module, kind: str) -> ir.Region:
     return body
 
 
-def remove(
-    feature: str, module: ir.Operation, function: str, shapes: Sequence[Shape] | None, from_jax: bool
-) -> ir.Operation:
-    """A copy of the module without dynamic shapes, or without quantised types."""
-    copy = module.clone(ip=False).operation
-    if feature == "quantised types":
-        steps = (
-            "stablehlo-legalize-quantized-op-to-qdq,stablehlo-legalize-quant-to-math,chlo-legalize-to-stablehlo,"
-            "shape-legalize-to-stablehlo,stablehlo-canonicalize-dynamism"
-        )
-        run_passes(copy, f"func.func({steps})")
-        return copy
-    return _specialise(copy, function, shapes, from_jax)
-
-
-def _specialise(module: ir.Operation, function: str, shapes: Sequence[Shape] | None, from_jax: bool) -> ir.Operation:
+def specialise(module: ir.Operation, function: str, shapes: Sequence[Shape] | None, from_jax: bool) -> ir.Operation:
+    """A copy of the module without dynamic shapes."""
+    module = module.clone(ip=False).operation
     declared = list(ir.SymbolTable(module)[function].type.inputs)
     arrays = [each for each in declared if isinstance(each, ir.ShapedType)]
     is_polymorphic = not all(each.has_static_shape for each in arrays)

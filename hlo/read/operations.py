@@ -134,6 +134,14 @@ DIRECT |= {
 }
 
 
+def _direct(op: Op) -> Instruction:
+    opcode, names = DIRECT[op.kind]
+    return op.make(opcode, **{ours: op[theirs] for ours, theirs in names.items()})
+
+
+HANDLERS |= dict.fromkeys(DIRECT, _direct)
+
+
 @_handles("constant chlo.constant arith.constant sdy.constant")
 def _constant(op: Op) -> Instruction:
     shape = op.shape
@@ -326,6 +334,12 @@ def _first_operand(op: Op) -> Sequence[Value]:
     return op.operands[:1]
 
 
+@_handles("uniform_quantize uniform_dequantize")
+def _same_numbers(op: Op) -> Sequence[Value]:
+    """Like any other arithmetic, it gets its operand dequantised and has its result quantised."""
+    return op.operands
+
+
 @_handles("sdy.sharding_group")
 def _nothing(op: Op) -> Sequence[Value]:
     return ()
@@ -359,7 +373,7 @@ def _dynamic_iota(op: Op) -> Instruction:
 
 @_handles("dynamic_pad dynamic_gather dynamic_conv real_dynamic_slice set_dimension_size")
 def _needs_constant_operands(op: Op) -> Instruction:
-    raise NeedsLoweringError("dynamic shapes")
+    raise NeedsLoweringError
 
 
 @_handles("batch_norm_inference batch_norm_training batch_norm_grad")

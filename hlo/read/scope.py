@@ -125,6 +125,10 @@ class Op:
         operands = flatten(self.operands) if operands is None else operands
         return Instruction(opcode, flatten(self.types), operands, attributes, self.name, self.source)
 
+    def retyped(self, operands: list[Value], types: list[Type]) -> Op:
+        """The same op on other operands, with other results."""
+        return Op(self.importer, self.scope, self.operation, self.kind, operands, types, self.name, self.source)
+
     def results(self, values: Instruction | Sequence[Instruction]) -> tuple[Value, ...]:
         """The results of an instruction, or flat values, arranged like this op's results."""
         return unflatten(self.types, iter(ops.results(values) if isinstance(values, Instruction) else values))

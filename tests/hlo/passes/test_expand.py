@@ -12,6 +12,7 @@ import fusion
 from hlo.errors import UnsupportedError
 from hlo.passes.expand import expand
 from hlo.passes.inline import inline
+from hlo.printer import print_module
 from hlo.read import read_module
 from hlo.verify import verify
 
@@ -243,3 +244,30 @@ def test_quantised_arithmetic():
       return %0, %1 : {t}, {t} }}"""
     doubled, magnitude = fusion.compile(text)(np.array([0.2, 1.3, -4, 50], np.float32))
     assert (doubled.tolist(), magnitude.tolist()) == ([0, 3, -8, 62], [0, 1.5, 4, 50])
+
+
+def test_unsigned_and_per_axis_quantised_types():
+    t, q = "tensor<2x2xf32>", "tensor<2x2x!quant.uniform<u8<0:254>:f32:0, {0.5:3,2.0}>>"
+    text = f"""func.func @main(%x: {t}) -> ({q}, {t}) {{
+      %q = stablehlo.uniform_quantize %x : ({t}) -> {q}
+      %0 = stablehlo.uniform_dequantize %q : ({q}) -> {t}
+      return %q, %0 : {q}, {t} }}"""
+    stored, values = fusion.compile(text)(np.array([[-9, 100], [5, 600]], np.float32))
+    assert (stored.tolist(), values.tolist()) == ([[0, 203], [2, 254]], [[-1.5, 100], [4, 508]])
+
+
+def test_a_quantised_convolution_multiplies_integers():
+    x, w = "tensor<1x1x3x!quant.uniform<i8:f32, 0.5:1>>", "tensor<2x1x2x!quant.uniform<i8:f32:0, {1.0,0.25}>>"
+    y, pooled = "tensor<1x2x2x!quant.uniform<i32:f32:1, {0.5,0.125}>>", "tensor<1x1x!quant.uniform<i8:f32, 0.5:1>>"
+    scalar = "tensor<!quant.uniform<i8:f32, 0.5:1>>"
+    text = f"""func.func @main(%x: {x}) -> ({y}, {pooled}) {{
+      %w = stablehlo.constant() {{value = dense<[[[1, 2]], [[-3, 4]]]> : tensor<2x1x2xi8>}} : () -> {w}
+      %y = stablehlo.convolution(%x, %w) dim_numbers = [b, f, 0]x[o, i, 0]->[b, f, 0], window = {{pad = [[0, 0]]}}
+        {{batch_group_count = 1 : i64, feature_group_count = 1 : i64}} : ({x}, {w}) -> {y}
+      %zero = stablehlo.constant() {{value = dense<1> : tensor<i8>}} : () -> {scalar}
+      %sum = stablehlo.reduce(%x init: %zero) applies stablehlo.add across dimensions = [2]
+        : ({x}, {scalar}) -> {pooled}
+      return %y, %sum : {y}, {pooled} }}"""
+    assert "s32[1,2,2] convolution" in print_module(read_module(text))
+    product, total = fusion.compile(text)(np.array([[[2, 3, 11]]], np.int8))
+    assert (product.tolist(), total.tolist()) == ([[[5, 22], [5, 34]]], [[14]])
