@@ -30,6 +30,12 @@ def test_random_graphs():
     assert "confirmed by interpreter" in summary and "confirmed by xla" in summary
 
 
+def test_the_ops_that_the_importer_expands():
+    steps = "map", "batch_norm", "random_bits", "quantised"
+    summary = python("-m", "tools.differential", "--count", "8", "--elements", "24", "--xla", "0.5", "--steps", *steps)
+    assert "8 passed" in summary and "confirmed by xla" in summary
+
+
 def test_the_tester_outlives_a_crash():
     script = """if True:
         import os, signal

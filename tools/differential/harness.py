@@ -22,10 +22,9 @@ from hlo import ops
 from hlo.errors import UnsupportedError
 from hlo.ir import Computation, Instruction, Module, post_order
 from hlo.passes.pipeline import optimize
-from hlo.read.importer import import_stablehlo
-from hlo.read.parsing import new_context, parse
 from hlo.verify import verify
 from indexing.expr import keeping_expressions
+from tools.differential.expanded import imported, with_expansions
 from tools.differential.model import Model, Value, difference
 
 _LIBC = ctypes.CDLL(None)
@@ -118,10 +117,11 @@ def check(results: Sequence[Instruction], setup: Setup, model: Model | None = No
     model = model or Model(setup.strict_ieee)
     expected = [model(result) for result in results]
     computation, inputs = computation_of(results)
+    computation = with_expansions(computation)
     verify(computation)
     arrays = [model(op).array for op in inputs]
     donated = _donations(computation) if setup.donate else {}
-    module = _imported(computation) if setup.as_text else Module("main", computation)
+    module = _through_text(computation) if setup.as_text else Module("main", computation)
     optimized = optimize(module, setup.strict_ieee)
 
     def compiled(setup: Setup) -> Executable:
@@ -149,12 +149,12 @@ def check(results: Sequence[Instruction], setup: Setup, model: Model | None = No
     return [kernel.emitter for kernel in executable.kernels]
 
 
-def _imported(computation: Computation) -> Module:
+def _through_text(computation: Computation) -> Module:
     try:
         text = to_stablehlo(computation)
     except UnsupportedError:  # StableHLO has no top-k of the smallest
         return Module("main", computation)
-    return import_stablehlo(parse(text, new_context(), "<graph>"))
+    return imported(text)
 
 
 def _donations(computation: Computation) -> dict[int, int]:

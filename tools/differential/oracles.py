@@ -13,9 +13,10 @@ from fusion.checking.export import to_stablehlo
 from fusion.checking.reference import Xla
 from hlo import ops
 from hlo.dtypes import C128, F64, S64
-from hlo.ir import Computation, Instruction
+from hlo.ir import Computation, Instruction, post_order
 from hlo.passes.inline import callees_first
 from hlo.read.parsing import new_context
+from tools.differential.expanded import text_of, with_expansions
 from tools.differential.harness import computation_of
 from tools.differential.model import Model, difference
 
@@ -27,7 +28,7 @@ _NOT_INTERPRETED += " fft cholesky triangular_solve"
 
 
 def suits(oracle: str, results: Sequence[Instruction]) -> bool:
-    computations = callees_first(Computation("main", (), tuple(results)))
+    computations = callees_first(with_expansions(computation_of(results)[0]))
     every = [op for each in computations for op in each.instructions]
     if oracle == "xla":  # its windows and scatters take time that is quadratic, or worse
         return not any(op.shape.size > _MOST_SCANNED for op in every if op.opcode in ("cumulative", "scatter"))
@@ -37,13 +38,21 @@ def suits(oracle: str, results: Sequence[Instruction]) -> bool:
 
 def disagreement(oracle: str, results: Sequence[Instruction], model: Model) -> str | None:
     """How the results of `interpreter` or `xla` differ from what the model allows, if they do."""
+    expected = list(map(model, results))
     computation, inputs = computation_of(results)
+    for op in post_order(results) if oracle == "xla" else ():
+        # In the whole graph an oracle sees only what the importer made of these.
+        if op.opcode == "custom_call" and op["target"] != "quantised":
+            got = _xla().compile(text_of(op))(*(model(x).exact for x in op.operands))
+            if wrong := next(filter(None, map(difference, got, model.values[op])), None):
+                return wrong
+    computation = with_expansions(computation)
     arrays = [model(op).array for op in inputs]
     if oracle == "interpreter":
         got = _interpret(computation, arrays)
     else:
         got = _xla().compile(to_stablehlo(computation))(*arrays)
-    return next(filter(None, map(difference, got, map(model, results))), None)
+    return next(filter(None, map(difference, got, expected)), None)
 
 
 @cache

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from hlo import ops
 from hlo.dtypes import S32
@@ -13,10 +13,10 @@ from tools.differential.generate.draw import Draw
 
 Values = list[Instruction]
 
-_MOST_DEPTH = 2
+MOST_DEPTH = 2
 
 
-def _inside(draw: Draw, arguments: Values, finish: Callable[[Values], Values]) -> tuple[Values, Values]:
+def inside(draw: Draw, arguments: Values, finish: Callable[[Values], Values]) -> tuple[Values, Values]:
     """Draw a body on stand-ins for `arguments`, and give them and its results. It may use inputs of the graph."""
     stand_ins = [Instruction("parameter", argument.shape) for argument in arguments]
     draw.model.values.update((new, [draw.model(old)]) for new, old in zip(stand_ins, arguments, strict=True))
@@ -27,13 +27,13 @@ def _inside(draw: Draw, arguments: Values, finish: Callable[[Values], Values]) -
     return stand_ins, results
 
 
-def _captured(results: Values) -> Values:
+def captured(results: Values) -> Values:
     return [op for op in post_order(results) if op.opcode == "parameter" and op.attributes]
 
 
-def _closed(given: Values, results: Values) -> Computation:
+def closed(given: Values, results: Values, replaced: Mapping[Instruction, Instruction] | None = None) -> Computation:
     parameters = tuple(ops.parameter(number, value.shape) for number, value in enumerate(given))
-    new = dict(zip(given, parameters, strict=True))
+    new = {**dict(zip(given, parameters, strict=True)), **(replaced or {})}
     for op in post_order(results):
         if op not in new:
             new[op] = op.replace(new[operand] for operand in op.operands)
@@ -66,7 +66,7 @@ def _next_carry(draw: Draw, carry: Instruction) -> Instruction:
 
 
 def loop(draw: Draw, x: Instruction, by_field: bool = False) -> Sequence[Instruction] | None:
-    if draw.depth >= _MOST_DEPTH:
+    if draw.depth >= MOST_DEPTH:
         return None
     step, start = draw.choice((1, 1, 1, 2, -1)), draw.choice((0, 0, 0, -3, 5))
     trips = draw.choice((0, 1, 2, 2, 3, 3, 4, 5, 18 if draw.scale < 1000 and not draw.depth else 3))
@@ -81,14 +81,14 @@ def loop(draw: Draw, x: Instruction, by_field: bool = False) -> Sequence[Instruc
             results[-1] = arithmetic.mix(draw, moved, draw.like(x.shape))
         return results
 
-    carries, results = _inside(draw, inits, finish)
-    captured, direction = _captured(results), draw.choice(("LT", "LT", "LE") if step > 0 else ("GT", "GE"))
-    shapes = [value.shape for value in inits + captured]
+    carries, results = inside(draw, inits, finish)
+    outer, direction = captured(results), draw.choice(("LT", "LT", "LE") if step > 0 else ("GT", "GE"))
+    shapes = [value.shape for value in inits + outer]
     attributes = {
         "condition": ops.computation("condition", shapes, lambda i, n, *_: ops.compare(direction, i, n)),
-        "body": _closed(carries + captured, results + captured),
+        "body": closed(carries + outer, results + outer),
     }
-    return ops.results(Instruction("while", shapes, inits + captured, attributes))[2 : len(inits)]
+    return ops.results(Instruction("while", shapes, inits + outer, attributes))[2 : len(inits)]
 
 
 def particles(draw: Draw, x: Instruction) -> Sequence[Instruction] | None:
@@ -100,32 +100,32 @@ def particles(draw: Draw, x: Instruction) -> Sequence[Instruction] | None:
 
 
 def case(draw: Draw, x: Instruction) -> Sequence[Instruction] | None:
-    if draw.depth >= _MOST_DEPTH:
+    if draw.depth >= MOST_DEPTH:
         return None
     arguments = [*(draw.choice((x, *draw.pool)) for _ in range(draw.randint(0, 2))), x]
     count = draw.randint(1, len(arguments))
     bodies = [
-        _inside(draw, arguments, lambda given: [_next_carry(draw, value) for value in given[-count:]])
+        inside(draw, arguments, lambda given: [_next_carry(draw, value) for value in given[-count:]])
         for _ in range(draw.choice((1, 2, 2, 3)))
     ]
-    captured = _captured([result for _, results in bodies for result in results])
-    branches = tuple(_closed(given + captured, results) for given, results in bodies)
-    operands = [draw.indices(Shape(S32), len(branches) - 1), *arguments, *captured]
+    outer = captured([result for _, results in bodies for result in results])
+    branches = tuple(closed(given + outer, results) for given, results in bodies)
+    operands = [draw.indices(Shape(S32), len(branches) - 1), *arguments, *outer]
     return ops.results(
         Instruction("case", [value.shape for value in arguments[-count:]], operands, {"branches": branches})
     )
 
 
 def fusion(draw: Draw, x: Instruction) -> Sequence[Instruction] | None:
-    if draw.depth >= _MOST_DEPTH:
+    if draw.depth >= MOST_DEPTH:
         return None
     arguments = [*(draw.choice(draw.pool) for _ in range(draw.randint(0, 2))), x]
-    given, results = _inside(
+    given, results = inside(
         draw, arguments, lambda _: [*draw.choices(draw.pool, k=draw.choice((0, 0, 1, 2))), draw.pool[-1]]
     )
-    captured, opcode = _captured(results), draw.choice(("fusion",) * 5 + ("call",))
-    body = _closed(given + captured, results)
-    return ops.results(Instruction(opcode, [result.shape for result in results], arguments + captured, {"body": body}))
+    outer, opcode = captured(results), draw.choice(("fusion",) * 5 + ("call",))
+    body = closed(given + outer, results)
+    return ops.results(Instruction(opcode, [result.shape for result in results], arguments + outer, {"body": body}))
 
 
 def barrier(_: Draw, x: Instruction) -> Instruction:

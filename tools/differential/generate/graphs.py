@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from hlo import dtypes
 from hlo.ir import Instruction, post_order
-from tools.differential.generate import algebra, arithmetic, control, folds, movement
+from tools.differential.generate import algebra, arithmetic, control, expanded, folds, movement
 from tools.differential.generate.draw import Draw, Step
 from tools.differential.model import Model
 
@@ -30,11 +30,13 @@ _HEROES: list[Step] = [
     algebra.triangular,
 ]  # fmt: skip
 _CONTROL: list[Step] = [*[control.loop, control.fusion] * 3, *[control.case, control.particles] * 2, control.barrier]
+_EXPANDED: list[Step] = [expanded.map_, expanded.batch_norm, expanded.random_bits, expanded.quantised]
+_FAMILIES = [_ARITHMETIC, _ARITHMETIC, _MOVEMENT, _MOVEMENT, _INDEXED, _FOLDS, _FOLDS, _HEROES, _CONTROL, _EXPANDED]
 
 _SCALES = {8: 10, 40: 22, 300: 30, 3000: 24, 30_000: 10, 300_000: 4}  # elements, and the percentage of graphs
 
 
-STEPS = {step.__name__.rstrip("_"): step for step in _ARITHMETIC + _MOVEMENT + _INDEXED + _FOLDS + _HEROES + _CONTROL}
+STEPS = {step.__name__.rstrip("_"): step for family in _FAMILIES for step in family}
 
 
 @dataclass(frozen=True)
@@ -50,10 +52,9 @@ class Focus:
 def draw_graph(seed: str, model: Model, focus: Focus) -> tuple[Instruction, ...]:
     """The results of a graph. Each graph favours two families of steps, so that their ops often meet."""
     rng = random.Random(seed)
-    families = [_ARITHMETIC, _ARITHMETIC, _MOVEMENT, _MOVEMENT, _INDEXED, _FOLDS, _FOLDS, _HEROES, _CONTROL]
     scale = focus.elements or rng.choices(list(_SCALES), list(_SCALES.values()))[0]
-    favoured = rng.sample(families + [_HEROES] * (1000 < scale < 100_000), 2)
-    steps = [step for family in families for step in rng.choices(family, k=20 if family in favoured else 3)]
+    favoured = rng.sample(_FAMILIES + [_HEROES] * (1000 < scale < 100_000), 2)
+    steps = [step for family in _FAMILIES for step in rng.choices(family, k=20 if family in favoured else 3)]
     draw = Draw(seed + " steps", scale, model, [STEPS[name] for name in focus.steps] or steps)
     draw.types = list(map(dtypes.from_name, focus.types))
     draw.pool.append(draw.input(draw.shape()))

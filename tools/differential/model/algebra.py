@@ -73,7 +73,7 @@ def _convolution(op: Instruction, lhs: np.ndarray, rhs: np.ndarray) -> np.ndarra
     return ordered.transpose(np.argsort(op["out_dims"]))
 
 
-def _moderate(value: Value) -> np.ndarray:
+def moderate(value: Value) -> np.ndarray:
     x = wide(value.exact)
     if not ((np.abs(x) < 1e10) & ((np.abs(x) > 1e-10) | (x == 0))).all():
         raise OpenResultError("the error bound needs operands far from overflow")
@@ -81,7 +81,7 @@ def _moderate(value: Value) -> np.ndarray:
 
 
 def fft(op: Instruction, operand: Value) -> Value:
-    x, lengths = _moderate(operand), op["fft_length"]
+    x, lengths = moderate(operand), op["fft_length"]
     axes = tuple(range(-len(lengths), 0))
     result = getattr(np.fft, op["fft_type"].lower() + "n")(x, lengths, axes)
     size = np.sqrt((np.abs(x) ** 2).sum(axes, keepdims=True) * 2) / (math.prod(lengths) if "I" in op["fft_type"] else 1)
@@ -92,7 +92,7 @@ def fft(op: Instruction, operand: Value) -> Value:
 
 
 def triangular(op: Instruction, operands: Sequence[Value]) -> Value:
-    a = _moderate(operands[0])
+    a = moderate(operands[0])
     n, adjoint = a.shape[-1], lambda m: m.swapaxes(-1, -2).conj()
     lower, kept = np.tril(a if op["lower"] else adjoint(a)), np.tri(n, dtype=bool)
     try:
@@ -103,7 +103,7 @@ def triangular(op: Instruction, operands: Sequence[Value]) -> Value:
         else:
             a = np.where(np.eye(n, dtype=bool) & op["unit_diagonal"], 1, lower if op["lower"] else adjoint(lower))
             a = {"NO_TRANSPOSE": a, "TRANSPOSE": a.swapaxes(-1, -2), "ADJOINT": adjoint(a)}[op["transpose_a"]]
-            b, kept = _moderate(operands[1]), np.array(True)
+            b, kept = moderate(operands[1]), np.array(True)
             result = np.linalg.solve(a, b) if op["left_side"] else adjoint(np.linalg.solve(adjoint(a), adjoint(b)))
         condition = np.linalg.cond(a).max()
     except np.linalg.LinAlgError:

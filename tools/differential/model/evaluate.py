@@ -8,7 +8,7 @@ import numpy as np
 
 from hlo.ir import Computation, Instruction, post_order
 from tools.differential.inputs import input_array
-from tools.differential.model import algebra, folds
+from tools.differential.model import algebra, expanded, folds
 from tools.differential.model.elementwise import elementwise
 from tools.differential.model.movement import movement
 from tools.differential.model.values import OpenResultError, Value, cast
@@ -80,4 +80,25 @@ class Model:
                 return folds.sort(op, x, self.call)
             case "top_k":
                 return folds.top_k(op, x[0])
+            case "custom_call":
+                return self._expanded(op, x)
         return folds.fold(op, x, self.call, self.strict)
+
+    def _expanded(self, op: Instruction, x: list[Value]) -> list[Value]:
+        match op["target"]:
+            case "map":
+                return [self._map(op, [np.broadcast_to(value.exact, op.dims) for value in x])]
+            case "rng_bit_generator":
+                return expanded.random_bits(op, x[0])
+            case "quantised":
+                return [expanded.quantised(op, x)]
+        return expanded.batch_norm(op, x)
+
+    def _map(self, op: Instruction, arrays: list[np.ndarray]) -> Value:
+        body = op["body"]
+        if op.dims and all(each.kind in ("source", "elementwise") and not each.dims for each in body.instructions):
+            return self.call(body, list(map(Value, arrays)))[0]
+        results = [self.call(body, [Value(array[(*at, ...)]) for array in arrays])[0] for at in np.ndindex(op.dims)]
+        error = np.array([result.bounds for result in results]).reshape(op.dims)
+        array = np.array([result.array for result in results], op.dtype.numpy).reshape(op.dims)
+        return Value(array, error if error.any() else None)

@@ -17,7 +17,7 @@ Combine = Callable[[Arrays, Arrays], Arrays]
 Call = Callable[[Computation, Sequence[Value]], list[Value]]
 
 _MOST_COLLISIONS = 600  # the model takes one step for each
-_CHAIN = 100  # roundings that a pairwise sum with blocks of some tens of elements may pile up
+CHAIN = 100  # roundings that a pairwise sum with blocks of some tens of elements may pile up
 
 
 def fold(op: Instruction, operands: Sequence[Value], call: Call, strict: bool) -> list[Value]:
@@ -64,7 +64,7 @@ def fold(op: Instruction, operands: Sequence[Value], call: Call, strict: bool) -
         raise OpenResultError("the sum may leave the range")
     steps = run_with(np.add, [np.ones(a.shape) for a in x])
     if op.opcode == "reduce" and not dtype.is_narrow_float:
-        steps = np.minimum(steps, _CHAIN)
+        steps = np.minimum(steps, CHAIN)
     carried = run_with(np.add, [value.bounds for value in data])
     error = np.where(whole & (size <= form.whole), 0, steps * form.eps * (size + carried) + carried + 1e-300)
     if op.opcode != "scatter" and (np.signbit(x[0].real) & (x[0].real == 0)).any():
