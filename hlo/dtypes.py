@@ -50,6 +50,11 @@ class DType:
         return self.kind == "complex"
 
     @property
+    def part(self) -> DType:
+        """The type of a complex number's parts. A real type is its own."""
+        return BY_NAME[f"f{self.bits // 2}"] if self.is_complex else self
+
+    @property
     def integer_range(self) -> tuple[int, int]:
         """The least and the greatest value of an integer or predicate type."""
         return (-(1 << self.bits - 1), (1 << self.bits - 1) - 1) if self.is_signed else (0, (1 << self.bits) - 1)
@@ -96,6 +101,10 @@ def from_numpy(dtype: Any) -> DType:
     if np.dtype(dtype) not in _BY_NUMPY:
         raise UnsupportedError(f"the element type {np.dtype(dtype)} is not supported")
     return _BY_NUMPY[np.dtype(dtype)]
+
+
+def complex_of(part: DType) -> DType:
+    return from_name(f"c{2 * part.bits}")
 
 
 def signed(bits: int) -> DType:

@@ -7,6 +7,8 @@ StableHLO's names. All operands of an elementwise op have the dimensions of its 
 from dataclasses import dataclass
 from typing import Literal
 
+from hlo.dtypes import DType
+
 Kind = Literal["source", "elementwise", "movement", "reduction", "hero", "control"]
 
 
@@ -18,6 +20,9 @@ class Opcode:
     attributes: tuple[str, ...]
     types: str  # of its first operand: p(red), i(nteger), f(loat), c(omplex)
     cost: int  # rough count of vector instructions for one f32 result
+
+    def takes(self, dtype: DType) -> bool:
+        return ("i" if dtype.is_integer else dtype.kind[0]) in self.types
 
 
 OPCODES: dict[str, Opcode] = {}

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 
 from hlo import dtypes
-from hlo.dtypes import PRED, S32, DType
+from hlo.dtypes import PRED, S32
 from hlo.ir import Computation, Instruction
 from hlo.shape import Shape
 
@@ -77,10 +77,6 @@ def _one_size(what: str, arrays: Sequence[Instruction]) -> tuple[int, ...]:
     return arrays[0].dims
 
 
-def _part(dtype: DType) -> DType:
-    return dtypes.from_name(f"f{dtype.bits // 2}") if dtype.is_complex else dtype
-
-
 def _elementwise(x: Instruction) -> Shape:
     opcode, operands = x.opcode, x.operands
     last = operands[-1].shape
@@ -96,12 +92,12 @@ def _elementwise(x: Instruction) -> Shape:
         require(x.dtype.bits == last.dtype.bits, f"{last.dtype} and {x.dtype} differ in width")
     if opcode == "complex":
         require(last.dtype.bits >= 32, f"there is no complex type with {last.dtype} parts")
-        return last.with_dtype(dtypes.from_name(f"c{2 * last.dtype.bits}"))
+        return last.with_dtype(dtypes.complex_of(last.dtype))
     if opcode in ("convert", "bitcast_convert"):
         return last.with_dtype(x.dtype)
     if opcode in ("compare", "is_finite"):
         return last.with_dtype(PRED)
-    return last.with_dtype(_part(last.dtype)) if opcode in ("abs", "real", "imag") else last
+    return last.with_dtype(last.dtype.part) if opcode in ("abs", "real", "imag") else last
 
 
 @_rule("parameter custom_call")
@@ -375,12 +371,12 @@ def _fft(x: Instruction) -> Sequence[Shape]:
     length: tuple[int, ...] = x["fft_length"]
     require(kind in ("FFT", "IFFT", "RFFT", "IRFFT"), f"{kind} is not a kind of FFT")
     require(1 <= len(length) <= operand.rank, f"its fft_length {length} does not suit {operand}")
-    part = _part(operand.dtype)
+    part = operand.dtype.part
     require(part.bits >= 32, f"it is not defined for {part}")
     is_split = not operand.dtype.is_complex and not x.dtype.is_complex
     signal = operand.dims[: -len(length)] + length
     spectrum = (*signal[:-1], signal[-1] // 2 + 1 if signal[-1] else 0) if "R" in kind else signal
-    complex_types = [part, part] if is_split else [dtypes.from_name(f"c{2 * part.bits}")]
+    complex_types = [part, part] if is_split else [dtypes.complex_of(part)]
     time = [Shape(dtype, signal) for dtype in ([part] if "R" in kind else complex_types)]
     frequency = [Shape(dtype, spectrum) for dtype in complex_types]
     _same("its operands", _of(x.operands), frequency if kind[0] == "I" else time)

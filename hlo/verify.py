@@ -7,8 +7,6 @@ from hlo.ir import Computation, Instruction, Module
 from hlo.opcodes import OPCODES
 from hlo.shape_rules import RuleError, check_shapes, require
 
-_TYPE_LETTERS = {"pred": "p", "signed": "i", "unsigned": "i", "float": "f", "complex": "c"}
-
 
 def verify(module: Module | Computation) -> None:
     """Raise a `FusionError` that names the first instruction that breaks a rule."""
@@ -67,6 +65,6 @@ def _verify_instruction(instruction: Instruction) -> None:
         for operand in operands:
             if len(operand.shapes) != 1:
                 raise RuleError(f"its operand {operand.name} has {len(operand.shapes)} results, and one must be picked")
-        if operands and _TYPE_LETTERS[operands[0].dtype.kind] not in opcode.types:
+        if operands and not opcode.takes(operands[0].dtype):
             raise RuleError(f"it is not defined for {operands[0].dtype}")
     check_shapes(instruction)

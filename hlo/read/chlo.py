@@ -95,8 +95,7 @@ def _square(op: Op) -> Instruction:
 
 
 def _is_infinite(op: Op) -> Instruction:
-    x = Array(op.operands[0])
-    x = x.astype(dtypes.F32) if x.dtype.is_narrow_float else x  # some of those have no infinity
+    x = Array(op.operands[0]).widened()  # some narrow floats have no infinity
     return {"chlo.is_inf": abs(x), "chlo.is_pos_inf": x, "chlo.is_neg_inf": -x}[op.kind].eq(math.inf).instruction
 
 

@@ -70,8 +70,7 @@ def _from_text(text: str, shape: Shape, allow_elided: bool) -> np.ndarray:
         raise UnsupportedError("only dense constants are supported")
     if match[1].startswith('"0x'):
         return _from_bytes(bytes.fromhex(match[1][3:-1]), shape)
-    part = dtypes.from_name(f"f{dtype.bits // 2}") if dtype.is_complex else dtype
-    return _from_bytes(b"".join(_number(token, part) for token in _NUMBER.findall(match[1])), shape)
+    return _from_bytes(b"".join(_number(token, dtype.part) for token in _NUMBER.findall(match[1])), shape)
 
 
 def _number(token: str, dtype: DType) -> bytes:

@@ -72,7 +72,7 @@ def scaled_product(product: Instruction, lhs: Quantisation, rhs: Quantisation) -
     largest = np.prod([weights.dims[d] for d in summed], dtype=float) * _reach(lhs) * _reach(rhs)
     if largest >= 2**31 or lhs.axis is not None or (rhs.axis is not None and (axis := places.get(rhs.axis)) is None):
         return None
-    x = Array(product).astype(lhs.expressed if lhs.expressed.bits >= 32 else dtypes.F32)
+    x = Array(product).astype(dtypes.F32 if lhs.expressed.is_narrow_float else lhs.expressed)
     return (x * _spread([lhs.scales[0] * scale for scale in rhs.scales], x, axis)).instruction
 
 

@@ -30,7 +30,7 @@ def input_array(shape: Shape, style: str, seed: int) -> np.ndarray:
     """
     rng, dtype, size = np.random.default_rng(seed), shape.dtype, shape.size
     if dtype.is_complex:
-        parts = Shape(dtypes.from_name(f"f{dtype.bits // 2}"), (size, 2))
+        parts = Shape(dtype.part, (size, 2))
         return input_array(parts, style, seed).view(dtype.numpy).reshape(shape.dims)
     if dtype is PRED:
         return (rng.random(size) < rng.choice((0.5, 0.5, 0.02, 0.98))).reshape(shape.dims)

@@ -11,11 +11,6 @@ from hlo.ir import Instruction
 from hlo.shape import Shape
 
 
-def part_type(dtype: DType) -> DType:
-    """The type of a complex number's parts. A real type is its own."""
-    return dtypes.from_name(f"f{dtype.bits // 2}") if dtype.is_complex else dtype
-
-
 def _binary(opcode: str, swapped: bool = False) -> Callable[[Array, Any], Array]:
     return lambda self, other: self.like(other).apply(opcode, self) if swapped else self.apply(opcode, other)
 
@@ -60,6 +55,10 @@ class Array:
     def astype(self, dtype: DType) -> Array:
         return Array(ops.convert(self.instruction, dtype))
 
+    def widened(self) -> Array:
+        """A narrow float as f32, and anything else as it is."""
+        return self.astype(dtypes.F32) if self.dtype.is_narrow_float else self
+
     def view(self, dtype: DType) -> Array:
         return self if dtype is self.dtype else Array(ops.elementwise("bitcast_convert", self.instruction, dtype=dtype))
 
@@ -75,11 +74,11 @@ class Array:
 
     @property
     def real(self) -> Array:
-        return Array(ops.elementwise("real", self.instruction, dtype=part_type(self.dtype)))
+        return Array(ops.elementwise("real", self.instruction, dtype=self.dtype.part))
 
     @property
     def imag(self) -> Array:
-        return Array(ops.elementwise("imag", self.instruction, dtype=part_type(self.dtype)))
+        return Array(ops.elementwise("imag", self.instruction, dtype=self.dtype.part))
 
     @property
     def is_nan(self) -> Array:

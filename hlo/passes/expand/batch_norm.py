@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 
-from hlo import dtypes, ops
+from hlo import ops
 from hlo.ir import Instruction
 from hlo.passes.expand.array import Array
 
 
 def _widened(*operands: Instruction) -> list[Array]:
-    return [Array(each).astype(dtypes.F32 if each.dtype.is_narrow_float else each.dtype) for each in operands]
+    return [Array(each).widened() for each in operands]
 
 
 def _sum(x: Array, feature: int) -> Array:

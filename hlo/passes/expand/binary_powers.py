@@ -11,12 +11,8 @@ from hlo.ir import Instruction
 from hlo.passes.expand.array import Array
 
 
-def _widened(operand: Instruction) -> Array:
-    return Array(operand).astype(dtypes.F32) if operand.dtype.is_narrow_float else Array(operand)
-
-
 def exp2(operand: Instruction) -> Instruction:
-    x = _widened(operand)
+    x = Array(operand).widened()
     if x.dtype.is_complex:
         return (x * math.log(2)).apply("exp").instruction
     info, integer = np.finfo(x.dtype.numpy), dtypes.signed(x.dtype.bits)
@@ -32,7 +28,7 @@ def exp2(operand: Instruction) -> Instruction:
 
 
 def log2(operand: Instruction) -> Instruction:
-    x = _widened(operand)
+    x = Array(operand).widened()
     if x.dtype.is_complex:
         return (x.apply("log") * (1 / math.log(2))).instruction
     info, integer = np.finfo(x.dtype.numpy), dtypes.signed(x.dtype.bits)

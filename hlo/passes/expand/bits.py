@@ -6,7 +6,7 @@ from hlo import dtypes, ops
 from hlo.dtypes import PRED, DType
 from hlo.errors import FusionError
 from hlo.ir import Instruction
-from hlo.passes.expand.array import Array, part_type, stack
+from hlo.passes.expand.array import Array, stack
 from hlo.shape import Shape
 
 
@@ -20,7 +20,7 @@ def reinterpret(operand: Instruction, shape: Shape) -> Instruction:
     if value.dtype.is_complex:
         value = stack([value.real, value.imag])
     if dtype.is_complex:
-        parts = Array(reinterpret(value.instruction, Shape(part_type(dtype), (*dims, 2))))
+        parts = Array(reinterpret(value.instruction, Shape(dtype.part, (*dims, 2))))
         return ops.elementwise("complex", parts.take(0).instruction, parts.take(1).instruction, dtype=dtype)
     if value.dtype.bits > dtype.bits:
         value = _split(value, dtype)

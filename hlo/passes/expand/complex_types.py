@@ -15,7 +15,7 @@ from hlo import dtypes, ops
 from hlo.errors import UnsupportedError
 from hlo.ir import Computation, Instruction
 from hlo.passes.expand import complex_math
-from hlo.passes.expand.array import Array, part_type, stack
+from hlo.passes.expand.array import Array, stack
 from hlo.passes.expand.complex_math import Complex
 from hlo.shape import Shape
 
@@ -35,7 +35,7 @@ def _parts(values: Iterable[Value]) -> list[Instruction]:
 def _shapes(shapes: Iterable[Shape], interleaved: bool = False) -> list[Shape]:
     real = []
     for shape in shapes:
-        part = part_type(shape.dtype)
+        part = shape.dtype.part
         if part is shape.dtype:
             real.append(shape)
         else:
@@ -186,7 +186,7 @@ def _partwise(old: Instruction, operands: Sequence[Value], **attributes: Any) ->
 
 def _partwise_body(body: Computation) -> Computation | None:
     """The real combiner of a fold that never mixes the parts: a sum, or an overwrite."""
-    root, part = body.roots[0], part_type(body.roots[0].dtype)
+    root, part = body.roots[0], body.roots[0].dtype.part
     if root.opcode == "add" and set(root.operands) == set(body.parameters):
         return ops.reducer("add", part)
     if root.opcode == "parameter":
@@ -206,7 +206,7 @@ def _elementwise(old: Instruction, operands: list[Any]) -> Value:
         return Complex(*operands)
     if opcode == "convert":
         if old.dtype.is_complex:
-            return _as_complex(z, part_type(old.dtype))
+            return _as_complex(z, old.dtype.part)
         return z.re.ne(0) | z.im.ne(0) if old.dtype is dtypes.PRED else z.re.astype(old.dtype)
     if opcode == "abs":
         return complex_math.absolute(z)

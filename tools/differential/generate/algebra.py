@@ -140,7 +140,7 @@ def fft(draw: Draw, x: Instruction) -> Instruction | None:
     if not x.dims or not 0 < x.shape.size <= 40_000:
         return None
     kind, real = draw.choice(("FFT", "IFFT", "RFFT", "IRFFT")), F64 if x.dtype in (F64, C128) else F32
-    spectral, lengths = dtypes.from_name(f"c{2 * real.bits}"), x.dims[-draw.choice((1, 1, 1, 2, 3)) :]
+    spectral, lengths = dtypes.complex_of(real), x.dims[-draw.choice((1, 1, 1, 2, 3)) :]
     shape = Shape(spectral, x.dims)
     if kind == "RFFT":
         shape = shape.with_dims((*x.dims[:-1], x.dims[-1] // 2 + 1))

@@ -10,7 +10,6 @@ from hlo.shape import Shape
 from tools.differential.generate import movement
 from tools.differential.generate.draw import Draw
 
-_LETTERS = {"pred": "p", "signed": "i", "unsigned": "i", "float": "f", "complex": "c"}
 _OWN_STEPS = ("convert", "bitcast_convert", "compare", "select", "fma")
 _NOT_COMPLEX = ("maximum", "minimum", "clamp", "atan2", "cbrt")  # StableHLO's answers are of no use, or XLA has none
 
@@ -19,7 +18,7 @@ def _opcodes(dtype: DType) -> list[str]:
     excluded = [*_OWN_STEPS, *(_NOT_COMPLEX if dtype.is_complex else ())]
     excluded += ["abs", "sign"] * (dtype.kind == "unsigned") + ["complex"] * (dtype.bits < 32)
     excluded += ["reduce_precision", "next_after"] * (dtype.bits < 16)
-    fitting = (op for op in OPCODES.values() if op.kind == "elementwise" and _LETTERS[dtype.kind] in op.types)
+    fitting = (op for op in OPCODES.values() if op.kind == "elementwise" and op.takes(dtype))
     return [op.name for op in fitting if op.name not in excluded]
 
 
@@ -33,11 +32,11 @@ def any_op(draw: Draw, x: Instruction) -> Instruction | None:
     if opcode == "reduce_precision":
         attributes = {"exponent_bits": draw.choice((3, 5, 8)), "mantissa_bits": draw.choice((1, 2, 7, 10, 23))}
     elif opcode == "complex":
-        dtype = dtypes.from_name(f"c{2 * dtype.bits}")
+        dtype = dtypes.complex_of(dtype)
     elif opcode == "is_finite":
         dtype = PRED
-    elif opcode in ("abs", "real", "imag") and dtype.is_complex:
-        dtype = dtypes.from_name(f"f{dtype.bits // 2}")
+    elif opcode in ("abs", "real", "imag"):
+        dtype = dtype.part
     return ops.elementwise(opcode, *operands, dtype=dtype, **attributes)
 
 
