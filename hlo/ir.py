@@ -130,6 +130,15 @@ def post_order(roots: Iterable[Instruction], stop: Container[Instruction] = ()) 
     return order
 
 
+def copied(roots: Sequence[Instruction], replacements: Mapping[Instruction, Instruction]) -> tuple[Instruction, ...]:
+    """New instructions for `roots` and for all that they need, down to the keys of `replacements`."""
+    new = dict(replacements)
+    for instruction in post_order(roots, replacements):
+        if instruction not in new:
+            new[instruction] = instruction.replace([new[operand] for operand in instruction.operands])
+    return tuple(new[root] for root in roots)
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Computation:
     """A function from flat parameters to flat results. It captures nothing.
@@ -163,6 +172,17 @@ class Computation:
 
     def __repr__(self) -> str:
         return f"<computation {self.name}>"
+
+
+def map_computations(attributes: Mapping[str, Any], convert: Callable[[Computation], Computation]) -> dict[str, Any]:
+    """The attributes, with each computation among them converted."""
+    new = dict(attributes)
+    for name, value in attributes.items():
+        if isinstance(value, Computation):
+            new[name] = convert(value)
+        elif isinstance(value, tuple) and value and isinstance(value[0], Computation):
+            new[name] = tuple(map(convert, value))
+    return new
 
 
 def attribute_key(value: Any) -> Any:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from hlo.dtypes import DType
@@ -59,3 +59,20 @@ class Shape:
     def __repr__(self) -> str:
         layout = "{" + ",".join(map(str, self.layout)) + "}" if self.layout else ""
         return f"{self.dtype}[{','.join(map(str, self.dims))}]{layout}"
+
+
+def reshape_groups(dims: Sequence[int], new_dims: Sequence[int]) -> Iterator[tuple[list[int], list[int]]]:
+    """The shortest runs of old and of new dimensions that hold the same elements. Unit dimensions are in none."""
+    old = [d for d, size in enumerate(dims) if size > 1]
+    new = [d for d, size in enumerate(new_dims) if size > 1]
+    while old:
+        sources, targets = [old.pop(0)], [new.pop(0)]
+        have, want = dims[sources[0]], new_dims[targets[0]]
+        while have != want:
+            if have < want:
+                sources.append(old.pop(0))
+                have *= dims[sources[-1]]
+            else:
+                targets.append(new.pop(0))
+                want *= new_dims[targets[-1]]
+        yield sources, targets

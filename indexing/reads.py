@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 
 from hlo.errors import UnsupportedError
 from hlo.ir import Instruction
-from hlo.shape import Shape
+from hlo.shape import Shape, reshape_groups
 from indexing.expr import ZERO, Constraint, Expr, Index, constant, linear_sum, runtime_value, variable
 
 
@@ -53,18 +53,7 @@ def reshape_index(index: Index, dims: Sequence[int], new_dims: Sequence[int]) ->
     result = [ZERO] * len(new_dims)
     if 0 in dims:
         return tuple(result)
-    old = [d for d, size in enumerate(dims) if size > 1]
-    new = [d for d, size in enumerate(new_dims) if size > 1]
-    while old:
-        sources, targets = [old.pop(0)], [new.pop(0)]
-        have, want = dims[sources[0]], new_dims[targets[0]]
-        while have != want:
-            if have < want:
-                sources.append(old.pop(0))
-                have *= dims[sources[-1]]
-            else:
-                targets.append(new.pop(0))
-                want *= new_dims[targets[-1]]
+    for sources, targets in reshape_groups(dims, new_dims):
         position = linearize([index[d] for d in sources], [dims[d] for d in sources])
         for d, expr in zip(targets, delinearize(position, [new_dims[d] for d in targets]), strict=True):
             result[d] = expr

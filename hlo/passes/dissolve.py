@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from hlo import ops
 from hlo.ir import Computation, Instruction
+from hlo.passes.inline import callees_first
 from hlo.passes.rewrite import everywhere, rewrite
 
 _CONTROL_FLOW = ("while", "case", "call", "fusion")
@@ -38,12 +39,4 @@ def dissolve_scalar_fusions(computation: Computation) -> Computation:
 
 
 def _has_fusion(computation: Computation) -> bool:
-    seen, stack = {computation}, [computation]
-    while stack:
-        for op in stack.pop().instructions:
-            if op.opcode == "fusion":
-                return True
-            called = set(op.computations()) - seen if op.attributes else set()
-            seen |= called
-            stack.extend(called)
-    return False
+    return any(op.opcode == "fusion" for each in callees_first(computation) for op in each.instructions)

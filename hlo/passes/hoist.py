@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from hlo import ops
-from hlo.ir import Computation, Instruction, post_order
+from hlo.ir import Computation, Instruction, copied, post_order
 from hlo.passes.rewrite import everywhere, rewrite
 
 _FREE_TO_REPEAT = frozenset(("parameter", "constant", "iota", "broadcast", "reshape", "slice"))
@@ -54,10 +54,7 @@ def _hoist(loop: Instruction) -> list[Instruction] | None:
     body, condition, count = loop["body"], loop["condition"], len(loop.shapes)
     if not (hoisted := _worth_hoisting(body)):
         return None
-    outside = dict(zip(body.parameters, loop.operands, strict=True))
-    for op in post_order(hoisted):
-        if op not in outside:
-            outside[op] = op.replace([outside[operand] for operand in op.operands])
+    outside = copied(hoisted, dict(zip(body.parameters, loop.operands, strict=True)))
 
     carries = {value: ops.parameter(count + n, value.shape, value.name) for n, value in enumerate(hoisted)}
     inside = dict(carries)
@@ -68,5 +65,5 @@ def _hoist(loop: Instruction) -> list[Instruction] | None:
     added = tuple(carries.values())
     body = Computation(body.name, (*body.parameters, *added), (*(inside[root] for root in body.roots), *added))
     condition = replace(condition, parameters=(*condition.parameters, *(carry.replace() for carry in added)))
-    inits = [*loop.operands, *(outside[value] for value in hoisted)]
+    inits = [*loop.operands, *outside]
     return ops.results(loop.replace(inits, [init.shape for init in inits], body=body, condition=condition))[:count]

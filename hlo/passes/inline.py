@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from hlo.errors import FusionError
-from hlo.ir import Computation, Instruction
+from hlo.ir import Computation, Instruction, map_computations
 
 # Calls that each call the next twice grow exponentially. The largest real programs have some 10^5 instructions.
 MAX_INSTRUCTIONS = 5_000_000
@@ -106,7 +106,7 @@ def _flatten(computation: Computation, done: dict[Computation, Computation]) -> 
                 continue
             attributes = old.attributes
             if opcode in _CALLING:
-                attributes = {name: _replaced(value, done) for name, value in attributes.items()}
+                attributes = map_computations(attributes, done.__getitem__)
             source = old.source or (frame.call.source if frame.call else "")
             new[old] = Instruction(opcode, old.shapes, operands, attributes, old.name, source)
         else:
@@ -116,11 +116,3 @@ def _flatten(computation: Computation, done: dict[Computation, Computation]) -> 
                 return Computation(computation.name, computation.parameters, roots, tuple(effects))
             stack[-1].new[frame.call] = roots[0] if len(roots) == 1 else roots
             stack[-1].effects[frame.call] = effects
-
-
-def _replaced(value: Any, done: dict[Computation, Computation]) -> Any:
-    if isinstance(value, Computation):
-        return done[value]
-    if isinstance(value, tuple) and value and isinstance(value[0], Computation):
-        return tuple(done[each] for each in value)
-    return value

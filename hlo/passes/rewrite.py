@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from hlo.ir import Computation, Instruction
+from hlo.ir import Computation, Instruction, map_computations
 
 Rule = Callable[[Instruction], Instruction | Sequence[Instruction] | None]
 
@@ -29,7 +29,7 @@ def rewrite(computation: Computation, rule: Rule) -> Computation:
             continue
         values = [result] if isinstance(result, Instruction) else list(result)
         if old.source:
-            _inherit_source(values, current)
+            inherit_source(values, current.source, current.serial)
         new[old] = values[0] if isinstance(result, Instruction) or len(old.shapes) == 1 else values
     effects = tuple(_producer(new[effect]) for effect in computation.effects if new[effect])
     roots = tuple(new[root] for root in computation.roots)
@@ -49,19 +49,15 @@ def everywhere(
     """
     done: dict[Computation, Computation] = {}
 
-    def convert(value: Any) -> Any:
-        if isinstance(value, Computation):
-            if value not in done:
-                done[value] = transform(rewrite(value, descend))
-            return done[value]
-        if isinstance(value, tuple) and value and isinstance(value[0], Computation):
-            return tuple(map(convert, value))
-        return value
+    def convert(inner: Computation) -> Computation:
+        if inner not in done:
+            done[inner] = transform(rewrite(inner, descend))
+        return done[inner]
 
     def descend(instruction: Instruction) -> Instruction | None:
         if (inside is not None and instruction.opcode not in inside) or not any(instruction.computations()):
             return None
-        attributes = {name: convert(value) for name, value in instruction.attributes.items()}
+        attributes = map_computations(instruction.attributes, convert)
         return None if attributes == instruction.attributes else instruction.replace(**attributes)
 
     return convert(computation)
@@ -93,10 +89,11 @@ def _producer(value: Instruction | list[Instruction]) -> Instruction:
     return first
 
 
-def _inherit_source(values: list[Instruction], replaced: Instruction) -> None:
+def inherit_source(values: Sequence[Instruction], source: str, mark: int) -> None:
+    """Give `source` to the instructions behind `values` that were made after serial number `mark` and have none."""
     stack = list(values)
     while stack:
         instruction = stack.pop()
-        if instruction.serial > replaced.serial and not instruction.source:
-            instruction.source = replaced.source
+        if instruction.serial > mark and not instruction.source:
+            instruction.source = source
             stack.extend(instruction.operands)

@@ -20,7 +20,7 @@ from fusion.runtime import native
 from fusion.runtime.executable import Executable
 from hlo import ops
 from hlo.errors import UnsupportedError
-from hlo.ir import Computation, Instruction, Module, post_order
+from hlo.ir import Computation, Instruction, Module, copied, post_order
 from hlo.passes.pipeline import optimize
 from hlo.verify import verify
 from indexing.expr import keeping_expressions
@@ -102,13 +102,9 @@ class Setup:
 
 def computation_of(results: Sequence[Instruction]) -> tuple[Computation, list[Instruction]]:
     """The computation of these results, and the input that each of its parameters stands for."""
-    order = post_order(results)
-    inputs = [op for op in order if op.opcode == "parameter"]
+    inputs = [op for op in post_order(results) if op.opcode == "parameter"]
     new = {op: ops.parameter(number, op.shape) for number, op in enumerate(inputs)}
-    for op in order:
-        if op not in new:
-            new[op] = op.replace(new[operand] for operand in op.operands)
-    return Computation("main", tuple(new[op] for op in inputs), tuple(new[op] for op in results)), inputs
+    return Computation("main", tuple(new.values()), copied(results, new)), inputs
 
 
 @keeping_expressions()

@@ -13,10 +13,11 @@ import numpy as np
 
 from hlo import dtypes, ops
 from hlo.errors import UnsupportedError
-from hlo.ir import Computation, Instruction
+from hlo.ir import Computation, Instruction, copied, map_computations
 from hlo.passes.expand import complex_math
 from hlo.passes.expand.array import Array, stack
 from hlo.passes.expand.complex_math import Complex
+from hlo.passes.rewrite import inherit_source
 from hlo.shape import Shape
 
 Value = Array | Complex
@@ -82,25 +83,22 @@ class _Splitter:
             values = _expanded(instruction, operands)
             if values is None:
                 made[instruction], values = self._whole(instruction, operands)
-            _attribute(_parts(values), instruction, mark)
+            if instruction.source:
+                inherit_source(_parts(values), instruction.source, mark)
             new[instruction] = values
         roots = [new[root][0] for root in old.roots]
         flat_roots = _interleave(roots) if interleaved else _parts(roots)
         return Computation(old.name, tuple(parameters), tuple(flat_roots), tuple(made[each] for each in old.effects))
 
-    def _nested(self, value: Any) -> Any:
-        if isinstance(value, Computation):
-            if value not in self._done:
-                self._done[value] = self.computation(value)
-            return self._done[value]
-        if isinstance(value, tuple) and value and isinstance(value[0], Computation):
-            return tuple(map(self._nested, value))
-        return value
+    def _nested(self, inner: Computation) -> Computation:
+        if inner not in self._done:
+            self._done[inner] = self.computation(inner)
+        return self._done[inner]
 
     def _whole(self, old: Instruction, operands: list[Value]) -> tuple[Instruction, list[Value]]:
         """The same op, taking and giving parts."""
         interleaved = old.opcode == "custom_call"
-        opcode, attributes = old.opcode, {name: self._nested(value) for name, value in old.attributes.items()}
+        opcode, attributes = old.opcode, map_computations(old.attributes, self._nested)
         if opcode == "sort":
             attributes["comparator"] = _paired(attributes["comparator"], operands)
         elif opcode == "cumulative" and old.dtype.is_complex:
@@ -108,16 +106,6 @@ class _Splitter:
         parts = _interleave(operands) if interleaved else _parts(operands)
         new = Instruction(opcode, _shapes(old.shapes, interleaved), parts, attributes, old.name, old.source)
         return new, _group(ops.results(new), old.shapes, interleaved)
-
-
-def _attribute(parts: Sequence[Instruction], old: Instruction, mark: int) -> None:
-    """Give the instructions made since `mark` the source line of `old`."""
-    pending = list(parts) if old.source else []
-    while pending:
-        instruction = pending.pop()
-        if instruction.serial > mark and not instruction.source:
-            instruction.source = old.source
-            pending += instruction.operands
 
 
 def _paired(comparator: Computation, operands: Sequence[Value]) -> Computation:
@@ -128,9 +116,7 @@ def _paired(comparator: Computation, operands: Sequence[Value]) -> Computation:
         group = [next(remaining) for _ in range(4 if isinstance(operand, Complex) else 2)]
         order += group[::2] + group[1::2] if isinstance(operand, Complex) else group
     new = {old: ops.parameter(number, old.shape, old.name) for number, old in enumerate(order)}
-    for old in comparator.instructions[len(order) :]:
-        new[old] = old.replace([new[operand] for operand in old.operands])
-    return Computation(comparator.name, tuple(new[old] for old in order), (new[comparator.roots[0]],))
+    return Computation(comparator.name, tuple(new.values()), copied(comparator.roots, new))
 
 
 def _as_window(scan: Instruction) -> dict[str, Any]:

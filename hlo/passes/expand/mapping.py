@@ -1,9 +1,9 @@
-"""Applying a scalar computation to every element of arrays."""
+"""Applying a scalar computation to every element of arrays, at once or in a loop."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from hlo import dtypes, ops
 from hlo.ir import Computation, Instruction
@@ -37,22 +37,31 @@ def _one_at_a_time(body: Computation, arguments: Sequence[Instruction]) -> list[
     outputs = [ops.full(Shape(root.dtype, (size,)), 0) for root in body.roots]
     if not size:
         return [ops.reshape(output, dims) for output in outputs]
-    carries = [ops.constant(0, dtypes.S64), *(ops.reshape(argument, (size,)) for argument in arguments), *outputs]
-    shapes = [Shape(carry.dtype, carry.dims) for carry in carries]
 
     def step(index: Instruction, *arrays: Instruction) -> list[Instruction]:
-        inputs = arrays[: len(arguments)]
-        elements = [ops.reshape(Instruction("dynamic_slice", Shape(x.dtype, (1,)), [x, index]), ()) for x in inputs]
+        inputs, written = arrays[: len(arguments)], arrays[len(arguments) :]
+        elements = [element(x, index) for x in inputs]
         results = ops.results(Instruction("call", [root.shape for root in body.roots], elements, {"body": body}))
-        updated = [
-            Instruction("dynamic_update_slice", output.shape, [output, ops.reshape(result, (1,)), index])
-            for output, result in zip(arrays[len(arguments) :], results, strict=True)
-        ]
-        return [(Array(index) + 1).instruction, *inputs, *updated]
+        return [*inputs, *(with_element(array, index, result) for array, result in zip(written, results, strict=True))]
 
+    results = repeat(size, [*(ops.reshape(argument, (size,)) for argument in arguments), *outputs], step)
+    return [ops.reshape(result, dims) for result in results[len(arguments) :]]
+
+
+def repeat(count: int, carries: Sequence[Instruction], step: Callable[..., Sequence[Instruction]]) -> list[Instruction]:
+    """The carries after `count` steps. `step` gets the counter and then the carries."""
+    carries = [ops.constant(0, dtypes.S64), *carries]
+    shapes = [Shape(carry.dtype, carry.dims) for carry in carries]
     attributes = {
-        "condition": ops.computation("condition", shapes, lambda index, *_: (Array(index) < size).instruction),
-        "body": inline(ops.computation("body", shapes, step)),
+        "condition": ops.computation("condition", shapes, lambda k, *_: (Array(k) < count).instruction),
+        "body": inline(ops.computation("body", shapes, lambda k, *xs: [(Array(k) + 1).instruction, *step(k, *xs)])),
     }
-    results = ops.results(Instruction("while", shapes, carries, attributes))
-    return [ops.reshape(result, dims) for result in results[-len(outputs) :]]
+    return ops.results(Instruction("while", shapes, carries, attributes))[1:]
+
+
+def element(array: Instruction, position: Instruction) -> Instruction:
+    return ops.reshape(Instruction("dynamic_slice", Shape(array.dtype, (1,)), [array, position]), ())
+
+
+def with_element(array: Instruction, position: Instruction, value: Instruction) -> Instruction:
+    return Instruction("dynamic_update_slice", array.shape, [array, ops.reshape(value, (1,)), position])

@@ -6,14 +6,12 @@ Their emitters evaluate a region in every lane at once, which only elementwise o
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
 
 from hlo import ops
 from hlo.dtypes import PRED, S32, S64, U64
 from hlo.ir import Computation, Instruction
 from hlo.passes.expand.array import Array
-from hlo.passes.expand.mapping import apply_elementwise
-from hlo.passes.inline import inline
+from hlo.passes.expand.mapping import apply_elementwise, element, repeat, with_element
 from hlo.passes.rewrite import rewrite_opcodes
 from hlo.shape import Shape
 
@@ -35,23 +33,6 @@ def _is_lanewise(op: Instruction) -> bool:
     return scalar and (op.kind in ("source", "elementwise") or op.opcode in _LANEWISE)
 
 
-def _repeat(
-    count: int, carries: Sequence[Instruction], step: Callable[..., Sequence[Instruction]]
-) -> list[Instruction]:
-    """The carries after `count` steps. `step` gets the counter and then the carries."""
-    carries = [ops.constant(0, S64), *carries]
-    shapes = [Shape(carry.dtype, carry.dims) for carry in carries]
-    attributes = {
-        "condition": ops.computation("condition", shapes, lambda k, *_: (Array(k) < count).instruction),
-        "body": inline(ops.computation("body", shapes, lambda k, *xs: [(Array(k) + 1).instruction, *step(k, *xs)])),
-    }
-    return ops.results(Instruction("while", shapes, carries, attributes))[1:]
-
-
-def _element(array: Instruction, position: Instruction) -> Instruction:
-    return ops.reshape(Instruction("dynamic_slice", Shape(array.dtype, (1,)), [array, position]), ())
-
-
 def _scatter(op: Instruction) -> list[Instruction]:
     """One element at a time, in the order of the index vectors."""
     count, windows = len(op.shapes), op["update_window_dims"]
@@ -60,21 +41,18 @@ def _scatter(op: Instruction) -> list[Instruction]:
     flat = [ops.reshape(ops.transpose(x, [*batch, *windows]), [x.shape.size]) for x in sources]
 
     def step(number: Instruction, *arrays: Instruction) -> list[Instruction]:
-        *updates, offset, inside = (_element(array, number) for array in arrays[count:])
-        old = [_element(array, offset) for array in arrays[:count]]
+        *updates, offset, inside = (element(array, number) for array in arrays[count:])
+        old = [element(array, offset) for array in arrays[:count]]
         scalars = [value.shape for value in old]
         # A dropped update never reaches the region, where it might start a loop that has no end.
         keep = ops.computation("keep", scalars * 2, lambda *values: values[:count])
         operands = [ops.convert(inside, S32), *old, *updates]
         new = ops.results(Instruction("case", scalars, operands, {"branches": (keep, op["body"])}))
-        written = [
-            Instruction("dynamic_update_slice", array.shape, [array, ops.reshape(value, (1,)), offset])
-            for array, value in zip(arrays, new, strict=False)
-        ]
+        written = [with_element(array, offset, value) for array, value in zip(arrays, new, strict=False)]
         return [*written, *arrays[count:]]
 
     inputs = [ops.reshape(x, [x.shape.size]) for x in op.operands[:count]]
-    return [ops.reshape(x, op.dims) for x in _repeat(flat[0].shape.size, [*inputs, *flat], step)[:count]]
+    return [ops.reshape(x, op.dims) for x in repeat(flat[0].shape.size, [*inputs, *flat], step)[:count]]
 
 
 def _destinations(op: Instruction, batch: list[int]) -> tuple[Instruction, Instruction]:
@@ -115,7 +93,7 @@ def _sort(op: Instruction) -> list[Instruction]:
 
     def step(number: Instruction, *arrays: Instruction) -> list[Instruction]:
         own = Array.iota(S64, [dims[axis]], 0)
-        partner = own ^ Array(_element(ops.constant(masks, S64), number)).broadcast(own.dims)
+        partner = own ^ Array(element(ops.constant(masks, S64), number)).broadcast(own.dims)
         partner = (partner < dims[axis]).where(partner, own)
 
         def gathered(places: Array) -> list[Instruction]:
@@ -129,4 +107,4 @@ def _sort(op: Instruction) -> list[Instruction]:
         swap = (Array(high[-1]) < Array(low[-1])).where(~precedes(low, high), precedes(high, low))
         return [swap.where(Array(y), Array(x)).instruction for x, y in zip(arrays, gathered(partner), strict=True)]
 
-    return _repeat(len(masks), [*op.operands, ops.iota(Shape(S64, dims), axis)], step)[:-1]
+    return repeat(len(masks), [*op.operands, ops.iota(Shape(S64, dims), axis)], step)[:-1]

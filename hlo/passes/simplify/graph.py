@@ -8,7 +8,7 @@ from itertools import accumulate
 from typing import Any
 
 from hlo import ops
-from hlo.ir import Computation, Instruction, attribute_key
+from hlo.ir import Computation, Instruction, attribute_key, copied, map_computations
 from hlo.passes.simplify.ranges import Range, infer_range
 
 Outcome = Instruction | Sequence[Instruction] | None
@@ -86,11 +86,8 @@ class Graph:
 
     def inline(self, computation: Computation, arguments: Sequence[Instruction]) -> list[Instruction]:
         """The simplified results of a computation that has no effects."""
-        new = dict(zip(computation.parameters, arguments, strict=True))
-        for op in computation.instructions:
-            if op not in new:
-                new[op] = op.replace([new[operand] for operand in op.operands])
-        return [self.value(new[root]) for root in computation.roots]
+        roots = copied(computation.roots, dict(zip(computation.parameters, arguments, strict=True)))
+        return [self.value(root) for root in roots]
 
     def value(self, root: Instruction) -> Any:
         """The simplified form of `root`."""
@@ -134,7 +131,8 @@ class Graph:
         outcome: Outcome = None
         if op in self._effects:
             if op.opcode in _CONTROL_FLOW:
-                current = self._simplify_callees(current)
+                callees = map_computations(op.attributes, lambda inner: self.nested().simplify(inner))
+                current = current.replace(**callees)
         elif all(0 in shape.dims for shape in op.shapes) and not _is_empty_constant(current):
             outcome = [ops.full(shape, 0) for shape in op.shapes]
         else:
@@ -176,14 +174,6 @@ class Graph:
                 self._bodies[body.key] = self._bodies[simplified] = simplified
             self._bodies[body] = self._bodies[body.key]
         return self._bodies[body]
-
-    def _simplify_callees(self, op: Instruction) -> Instruction:
-        def convert(value: Any) -> Any:
-            if isinstance(value, tuple):
-                return tuple(map(convert, value))
-            return self.nested().simplify(value) if isinstance(value, Computation) else value
-
-        return op.replace(**{name: convert(value) for name, value in op.attributes.items()})
 
 
 class _Callees:

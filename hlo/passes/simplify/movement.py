@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from hlo import ops
 from hlo.ir import Instruction
 from hlo.passes.simplify.graph import Graph, Outcome, RuleTable
+from hlo.shape import reshape_groups
 
 # These two bound the work for one instruction, which keeps the whole walk linear.
 _MAX_RESHAPED_OPS = 32
@@ -88,17 +89,8 @@ def _reshape_of_broadcast(op: Instruction, _: Graph) -> Outcome:
     source = op.operands[0]
     if source.opcode != "broadcast":
         return None
-    old, new, varying, kept = long_axes(source.dims), long_axes(op.dims), source["dimensions"], []
-    while old:
-        sources, targets = [old.pop(0)], [new.pop(0)]
-        have, want = source.dims[sources[0]], op.dims[targets[0]]
-        while have != want:
-            if have < want:
-                sources.append(old.pop(0))
-                have *= source.dims[sources[-1]]
-            else:
-                targets.append(new.pop(0))
-                want *= op.dims[targets[-1]]
+    varying, kept = source["dimensions"], []
+    for sources, targets in reshape_groups(source.dims, op.dims):
         if all(d in varying for d in sources):
             kept += targets
         elif any(d in varying for d in sources):

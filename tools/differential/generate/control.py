@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from hlo import ops
 from hlo.dtypes import S32
-from hlo.ir import Computation, Instruction, post_order
+from hlo.ir import Computation, Instruction, copied, post_order
 from hlo.shape import Shape
 from tools.differential.generate import arithmetic, folds, movement
 from tools.differential.generate.draw import Draw
@@ -34,10 +34,7 @@ def captured(results: Values) -> Values:
 def closed(given: Values, results: Values, replaced: Mapping[Instruction, Instruction] | None = None) -> Computation:
     parameters = tuple(ops.parameter(number, value.shape) for number, value in enumerate(given))
     new = {**dict(zip(given, parameters, strict=True)), **(replaced or {})}
-    for op in post_order(results):
-        if op not in new:
-            new[op] = op.replace(new[operand] for operand in op.operands)
-    return Computation("body", parameters, tuple(new[result] for result in results))
+    return Computation("body", parameters, copied(results, new))
 
 
 def _next_carry(draw: Draw, carry: Instruction) -> Instruction:
