@@ -36,20 +36,9 @@ def inline(computation: Computation) -> Computation:
     return done[computation]
 
 
-_CALLING = frozenset(
-    [
-        "call",
-        "fusion",
-        "while",
-        "case",
-        "reduce",
-        "reduce_window",
-        "cumulative",
-        "select_and_scatter",
-        "scatter",
-        "sort",
-    ]
-)
+_CALLING = frozenset((
+    "call", "fusion", "while", "case", "reduce", "reduce_window", "cumulative", "select_and_scatter", "scatter", "sort",
+))  # fmt: skip
 
 
 def _callers(computation: Computation) -> list[Instruction]:

@@ -14,20 +14,11 @@ from hlo.read.scope import Handler, Op, Value
 from hlo.shape import Shape
 
 # On one device and with logical arrays, each of these returns its operands.
-_ANNOTATIONS = frozenset(
-    [
-        "Sharding",
-        "SPMDFullToShardShape",
-        "SPMDShardToFullShape",
-        "LayoutConstraint",
-        "annotate_device_placement",
-        "MoveToHost",
-        "MoveToDevice",
-        "xla.sdy.FuncResultSharding",
-        "xla.sdy.GlobalToLocalShape",
-        "xla.sdy.LocalToGlobalShape",
-    ]
-)
+_ANNOTATIONS = frozenset((
+    "Sharding", "SPMDFullToShardShape", "SPMDShardToFullShape", "LayoutConstraint", "annotate_device_placement",
+    "MoveToHost", "MoveToDevice", "xla.sdy.FuncResultSharding", "xla.sdy.GlobalToLocalShape",
+    "xla.sdy.LocalToGlobalShape",
+))  # fmt: skip
 _UNINITIALISED = frozenset(("AllocateBuffer", "CreateBuffer"))
 _MATHS = re.compile(r"(?:[mc]hlo\.|(?:cpu|cu|hip)_(?=\w+_ffi$))(\w+?)(?:_ffi)?")
 _PURE_FOREIGN_OPS = ("stablehlo.partition_id", "stablehlo.replica_id")

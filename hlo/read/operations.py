@@ -67,58 +67,18 @@ _RENAMED = {
     "count_leading_zeros": "clz", "exponential": "exp", "exponential_minus_one": "expm1", "log_plus_one": "log1p",
     "sine": "sin", "cosine": "cos",
 }  # fmt: skip
-for _name in [
-    "abs",
-    "add",
-    "and",
-    "atan2",
-    "ceil",
-    "complex",
-    "count_leading_zeros",
-    "divide",
-    "floor",
-    "fma",
-    "imag",
-    "is_finite",
-    "maximum",
-    "minimum",
-    "multiply",
-    "negate",
-    "not",
-    "or",
-    "popcnt",
-    "power",
-    "real",
-    "remainder",
-    "reshape",
-    "round_nearest_afz",
-    "round_nearest_even",
-    "shift_left",
-    "shift_right_arithmetic",
-    "shift_right_logical",
-    "sign",
-    "subtract",
-    "xor",
-    "convert",
-    "dynamic_slice",
-    "dynamic_update_slice",
-]:
-    DIRECT[f"stablehlo.{_name}"] = _RENAMED.get(_name, _name), {}
-for _name in [
-    "cbrt",
-    "cosine",
-    "exponential",
-    "exponential_minus_one",
-    "log",
-    "log_plus_one",
-    "logistic",
-    "rsqrt",
-    "sine",
-    "sqrt",
-    "tan",
-    "tanh",
-]:
-    HANDLERS[f"stablehlo.{_name}"] = _approximate(_RENAMED.get(_name, _name))
+_PLAIN = (
+    "abs", "add", "and", "atan2", "ceil", "complex", "count_leading_zeros", "divide", "floor", "fma", "imag",
+    "is_finite", "maximum", "minimum", "multiply", "negate", "not", "or", "popcnt", "power", "real", "remainder",
+    "reshape", "round_nearest_afz", "round_nearest_even", "shift_left", "shift_right_arithmetic", "shift_right_logical",
+    "sign", "subtract", "xor", "convert", "dynamic_slice", "dynamic_update_slice",
+)  # fmt: skip
+_APPROXIMATE = (
+    "cbrt", "cosine", "exponential", "exponential_minus_one", "log", "log_plus_one", "logistic", "rsqrt", "sine",
+    "sqrt", "tan", "tanh",
+)  # fmt: skip
+DIRECT |= {f"stablehlo.{name}": (_RENAMED.get(name, name), {}) for name in _PLAIN}
+HANDLERS |= {f"stablehlo.{name}": _approximate(_RENAMED.get(name, name)) for name in _APPROXIMATE}
 HANDLERS["stablehlo.exp2"] = _approximate("exp", binary_powers.exp2)
 HANDLERS["stablehlo.log2"] = _approximate("log", binary_powers.log2)
 DIRECT |= {
