@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 
-from hlo.ir import Computation, Instruction, copied, post_order
+from hlo.ir import Computation, Instruction, post_order
 from tools.differential.harness import Setup
 from tools.differential.inputs import make_input
 
@@ -74,7 +74,7 @@ def _without_idle_operands(results: Results, op: Instruction) -> Iterator[Result
 
     def narrowed(inner: Computation, roots: Results) -> Computation:
         new = {inner.parameters[old]: inner.parameters[old].replace(number=n) for n, old in enumerate(numbers)}
-        return Computation(inner.name, tuple(new.values()), copied(roots, new))
+        return Computation(inner.name, tuple(new.values()), _replaced_all(roots, new))
 
     operands = [op.operands[number] for number in numbers]
     if not loops:
@@ -86,7 +86,7 @@ def _without_idle_operands(results: Results, op: Instruction) -> Iterator[Result
         body=narrowed(body, tuple(body.roots[number] for number in numbers)),
         condition=narrowed(op["condition"], op["condition"].roots),
     )
-    yield copied(results, {pick: pick.replace([loop], index=numbers.index(pick["index"])) for pick in picks})
+    yield _replaced_all(results, {pick: pick.replace([loop], index=numbers.index(pick["index"])) for pick in picks})
 
 
 def _simpler(body: Computation) -> Iterator[Computation]:
@@ -95,4 +95,13 @@ def _simpler(body: Computation) -> Iterator[Computation]:
 
 
 def _replaced(results: Results, old: Instruction, replacement: Instruction) -> Results:
-    return copied(results, {old: replacement})
+    return _replaced_all(results, {old: replacement})
+
+
+def _replaced_all(results: Results, replacements: dict[Instruction, Instruction]) -> Results:
+    new = dict(replacements)
+    for op in post_order(results):
+        if op not in new:
+            operands = tuple(new[operand] for operand in op.operands)
+            new[op] = op if operands == op.operands else op.replace(operands)
+    return tuple(new[result] for result in results)

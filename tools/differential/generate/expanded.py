@@ -69,11 +69,11 @@ def quantised(draw: Draw, x: Instruction) -> Sequence[Instruction] | None:
 
     def quantisation(dims: Sequence[int] = (), axis: int | None = None, centred: bool = False) -> tuple[Any, ...]:
         count = dims[axis] if axis is not None and 0 < dims[axis] <= 64 else 0
-        zeros = (0,) if centred else (0, 3, 4, max(low, -5))
-        scales, zeros = (tuple(draw.choices(each, k=count or 1)) for each in (_SCALES, zeros))
+        points = (0,) if centred else (0, 3, 4, max(low, -5))
+        scales, zeros = (tuple(draw.choices(each, k=count or 1)) for each in (_SCALES, points))
         return storage, low, high, scales, zeros, axis if count else None
 
-    operands, types = [x], [quantisation(), quantisation()]
+    operands, types = [x], list[Any]((quantisation(), quantisation()))
     if function == "uniform_dequantize":
         types = [quantisation(x.dims, draw.choice((None, *range(x.shape.rank)))), None]
     elif function == "dot_general":
