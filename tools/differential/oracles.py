@@ -22,6 +22,7 @@ from tools.differential.model import Model, difference
 
 _MOST_INTERPRETED = 3000  # elements, over all ops
 _MOST_SCANNED = 5000
+_NOT_ON_XLA = ("quantised", "map")  # it does not compile a map whose region holds a call
 _FOLDING = ("reduction", "hero")
 _NOT_INTERPRETED = "asin acos atan sinh cosh asinh acosh atanh erf erfc erf_inv lgamma digamma next_after mulhi top_k"
 _NOT_INTERPRETED += " fft cholesky triangular_solve"
@@ -42,7 +43,7 @@ def disagreement(oracle: str, results: Sequence[Instruction], model: Model) -> s
     computation, inputs = computation_of(results)
     for op in post_order(results) if oracle == "xla" else ():
         # In the whole graph an oracle sees only what the importer made of these.
-        if op.opcode == "custom_call" and op["target"] != "quantised":
+        if op.opcode == "custom_call" and op["target"] not in _NOT_ON_XLA:
             got = _xla().compile(text_of(op))(*(model(x).exact for x in op.operands))
             if wrong := next(filter(None, map(difference, got, model.values[op])), None):
                 return wrong
