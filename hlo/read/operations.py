@@ -67,58 +67,18 @@ _RENAMED = {
     "count_leading_zeros": "clz", "exponential": "exp", "exponential_minus_one": "expm1", "log_plus_one": "log1p",
     "sine": "sin", "cosine": "cos",
 }  # fmt: skip
-for _name in [
-    "abs",
-    "add",
-    "and",
-    "atan2",
-    "ceil",
-    "complex",
-    "count_leading_zeros",
-    "divide",
-    "floor",
-    "fma",
-    "imag",
-    "is_finite",
-    "maximum",
-    "minimum",
-    "multiply",
-    "negate",
-    "not",
-    "or",
-    "popcnt",
-    "power",
-    "real",
-    "remainder",
-    "reshape",
-    "round_nearest_afz",
-    "round_nearest_even",
-    "shift_left",
-    "shift_right_arithmetic",
-    "shift_right_logical",
-    "sign",
-    "subtract",
-    "xor",
-    "convert",
-    "dynamic_slice",
-    "dynamic_update_slice",
-]:
-    DIRECT[f"stablehlo.{_name}"] = _RENAMED.get(_name, _name), {}
-for _name in [
-    "cbrt",
-    "cosine",
-    "exponential",
-    "exponential_minus_one",
-    "log",
-    "log_plus_one",
-    "logistic",
-    "rsqrt",
-    "sine",
-    "sqrt",
-    "tan",
-    "tanh",
-]:
-    HANDLERS[f"stablehlo.{_name}"] = _approximate(_RENAMED.get(_name, _name))
+_PLAIN = (
+    "abs", "add", "and", "atan2", "ceil", "complex", "count_leading_zeros", "divide", "floor", "fma", "imag",
+    "is_finite", "maximum", "minimum", "multiply", "negate", "not", "or", "popcnt", "power", "real", "remainder",
+    "reshape", "round_nearest_afz", "round_nearest_even", "shift_left", "shift_right_arithmetic", "shift_right_logical",
+    "sign", "subtract", "xor", "convert", "dynamic_slice", "dynamic_update_slice",
+)  # fmt: skip
+_APPROXIMATE = (
+    "cbrt", "cosine", "exponential", "exponential_minus_one", "log", "log_plus_one", "logistic", "rsqrt", "sine",
+    "sqrt", "tan", "tanh",
+)  # fmt: skip
+DIRECT |= {f"stablehlo.{name}": (_RENAMED.get(name, name), {}) for name in _PLAIN}
+HANDLERS |= {f"stablehlo.{name}": _approximate(_RENAMED.get(name, name)) for name in _APPROXIMATE}
 HANDLERS["stablehlo.exp2"] = _approximate("exp", binary_powers.exp2)
 HANDLERS["stablehlo.log2"] = _approximate("log", binary_powers.log2)
 DIRECT |= {
@@ -132,6 +92,14 @@ DIRECT |= {
     "stablehlo.transpose": ("transpose", {"permutation": "permutation"}),
     "mhlo.copy": ("copy", {}),
 }
+
+
+def _direct(op: Op) -> Instruction:
+    opcode, names = DIRECT[op.kind]
+    return op.make(opcode, **{ours: op[theirs] for ours, theirs in names.items()})
+
+
+HANDLERS |= dict.fromkeys(DIRECT, _direct)
 
 
 @_handles("constant chlo.constant arith.constant sdy.constant")
@@ -326,6 +294,12 @@ def _first_operand(op: Op) -> Sequence[Value]:
     return op.operands[:1]
 
 
+@_handles("uniform_quantize uniform_dequantize")
+def _same_numbers(op: Op) -> Sequence[Value]:
+    """Like any other arithmetic, it gets its operand dequantised and has its result quantised."""
+    return op.operands
+
+
 @_handles("sdy.sharding_group")
 def _nothing(op: Op) -> Sequence[Value]:
     return ()
@@ -359,7 +333,7 @@ def _dynamic_iota(op: Op) -> Instruction:
 
 @_handles("dynamic_pad dynamic_gather dynamic_conv real_dynamic_slice set_dimension_size")
 def _needs_constant_operands(op: Op) -> Instruction:
-    raise NeedsLoweringError("dynamic shapes")
+    raise NeedsLoweringError
 
 
 @_handles("batch_norm_inference batch_norm_training batch_norm_grad")
