@@ -41,9 +41,8 @@ PEERS = "fusion", "XLA:CPU", "OpenBLAS", "libxsmm"
 _SETTLE = {"OpenBLAS": 0.12}  # seconds that a peer's threads go on spinning
 _XSMM_BLOCKS = 32, 64
 
-Peer = tuple[
-    str, Callable[[], Any], Callable[[Any], np.ndarray]
-]  # its name, a call, and that call's result as a matrix
+# Its name, a call, and that call's result as a matrix.
+Peer = tuple[str, Callable[[], Any], Callable[[Any], np.ndarray]]
 
 
 def fma_peak(dtype: dtypes.DType, threads: int) -> float:

@@ -15,7 +15,6 @@ from __future__ import annotations
 import argparse
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -32,12 +31,15 @@ from fusion.measuring.ladder import climb, draw_ladder
 from fusion.measuring.timing import BoundCall, best_seconds
 from fusion.options import Options
 from fusion.planning.planner import plan_module
+from fusion.runtime.executable import Executable
 from hlo.dtypes import F32
 from hlo.ir import Module
 from hlo.passes.pipeline import optimize
 from hlo.read import read_module
 
-draw = partial(random_arrays, seed=0)
+
+def draw(executable: Executable) -> list[Any]:
+    return random_arrays(executable.artifact.parameters, seed=0)
 
 
 def module_of(function: Callable[..., Any], *shapes: tuple[int, ...]) -> Module:
@@ -61,7 +63,7 @@ def many_live_values(x: jax.Array) -> Any:
 def time_tunings(module: Module, tunings: Sequence[Tuning], options: Options, seconds: float) -> list[float]:
     configs = [options.config().tuned(tuning) for tuning in tunings]
     executables = [load(Planned.of(module, plan_module(optimize(module), c), c), options) for c in configs]
-    first = BoundCall(executables[0], draw(executables[0].artifact.parameters))
+    first = BoundCall(executables[0], draw(executables[0]))
     return best_seconds([first.with_executable(executable) for executable in executables], seconds)
 
 

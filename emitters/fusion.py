@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import cached_property
 
-from hlo.ir import Computation, Instruction, post_order, structural_key
+from hlo.ir import Computation, Instruction, copied, post_order, structural_key
 from hlo.ops import parameter
 from hlo.shape import Shape
 
@@ -91,11 +91,7 @@ class Fusion:
     def as_computation(self) -> Computation:
         """The fusion on its own, for printing and analysis."""
         new = {value: parameter(n, self.stored_shape(value), value.name) for n, value in enumerate(self.inputs)}
-        parameters = tuple(new.values())
-        for instruction in post_order(self.outputs, set(self.inputs)):
-            if instruction not in new:
-                new[instruction] = instruction.replace(new[operand] for operand in instruction.operands)
-        return Computation(self.name, parameters, tuple(new[output] for output in self.outputs))
+        return Computation(self.name, tuple(new.values()), copied(self.outputs, new))
 
     def __repr__(self) -> str:
         return f"Fusion({self.name}: {'; '.join(map(repr, self.stages))})"

@@ -85,11 +85,6 @@ def index_along(dims: Sequence[int], axis: int, line: Expr, step: Expr) -> Index
     return (*others[:axis], step, *others[axis:])
 
 
-def power_of_two_above(count: int) -> int:
-    """The least power of two that is `count` or more."""
-    return 1 << max(0, count - 1).bit_length()
-
-
 def flat(dtype: DType, size: int) -> Shape:
     return Shape(dtype, (size,))
 

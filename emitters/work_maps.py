@@ -14,12 +14,11 @@ import numpy as np
 from emitters.accesses import trace
 from emitters.concatenate import InTurn
 from emitters.nest import Nest
-from emitters.nest.nest import substitute
 from emitters.plan import KernelPlan
 from emitters.scan import Scan
 from emitters.tiled.chain import Chain
 from hlo.ir import Instruction
-from indexing.expr import Constraint, Expr, Index, Variable, variable
+from indexing.expr import Constraint, Expr, Index, Variable, substitute, variable
 from indexing.map import IndexingMap
 from indexing.reads import delinearize, identity_index
 

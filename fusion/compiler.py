@@ -31,6 +31,7 @@ from fusion.toolchain import compile_objects, scheduled_text
 from fusion.toolchain.cache import cached
 from fusion.toolchain.lowering import COLD, INLINE
 from fusion.toolchain.targets import GPU_TARGET_NAMES
+from fusion.wording import counted
 from hlo.errors import UnsupportedError
 from hlo.ir import Computation, Instruction, Module
 from hlo.passes.pipeline import optimize
@@ -245,7 +246,7 @@ def _detached(site: Instruction) -> Instruction:
 
 
 def _log(artifact: Artifact, stopwatch: Stopwatch) -> None:
-    sizes = f"{len(artifact.kernels)} kernels, an arena of {artifact.arena_bytes:,} bytes"
+    sizes = f"{counted(len(artifact.kernels), 'kernel')}, an arena of {artifact.arena_bytes:,} bytes"
     lines = [f"fusion: compiled {artifact.name} in {stopwatch}: {sizes}"]
     lines += [f"  {kernel.name}: {kernel.emitter}, {kernel.work_dimensions}" for kernel in artifact.kernels]
     print("\n".join(lines), file=sys.stderr)

@@ -267,6 +267,10 @@ def variables_of(exprs: Iterable[Expr]) -> frozenset[Variable]:
     return frozenset().union(*(expr.variables for expr in exprs))
 
 
+def substitute(index: Iterable[Expr], values: Mapping[Variable, Expr]) -> Index:
+    return tuple(expr.substitute(values) for expr in index)
+
+
 def linear_sum(parts: Iterable[tuple[Expr, int]], offset: int = 0) -> Expr:
     """The sum of each expression times its factor, plus `offset`."""
     scales: dict[Atom, int] = {}

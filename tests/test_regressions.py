@@ -1,5 +1,7 @@
 """Faults that the differential tester or a review found, each shrunk to a few ops. See docs/testing.md."""
 
+import pytest
+
 from fusion.compiler import Planned
 from fusion.options import Options
 from fusion.planning.planner import plan_module
@@ -77,3 +79,10 @@ def test_pair_sums_take_the_width_of_their_vectors():
     v1 = given("s16[2,26,66]", "small", 0)
     v2 = op("dot", "s32[2,23,66]", v0, v1, lhs_batch=(2,), rhs_batch=(0,), lhs_contracting=(1,), rhs_contracting=(1,))
     check([v2], Setup(vector_bytes=16))
+
+
+@pytest.mark.parametrize("scalar", ["f32[]", "f64[]"])
+def test_a_cold_select_reads_only_its_operand(scalar):
+    first, second, third = (given(scalar, "small", seed) for seed in range(3))
+    chosen = op("compare", "pred[]", first, second, direction="GE", total_order=False)
+    check([op("select", scalar, chosen, third, first)], Setup())

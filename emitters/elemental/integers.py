@@ -8,6 +8,8 @@ from emitters.elemental.conversion import carrier, convert, wrap
 from hlo import dtypes
 from hlo.dtypes import F32, F64, S32, U32, U64
 
+_EXPONENT_MASK = 63
+
 
 def sign(x: Value) -> Value:
     return x.min(1).max(-1) if x.dtype.is_signed else x.min(1)
@@ -44,9 +46,9 @@ def _quotient(x: Value, y: Value) -> Value:
 
 
 def power(x: Value, y: Value) -> Value:
-    """Wraps. A negative exponent gives 0, unless the base is 1 or -1."""
+    """Wraps, and as in XLA only the exponent's low bits count. A negative one gives 0, unless the base is 1 or -1."""
     builder = x.builder
-    if y.known is not None and y.known >= 0:
+    if y.known is not None and 0 <= y.known <= _EXPONENT_MASK:
         return repeated_product(x, int(y.known))
     lanes = max(x.lanes, y.lanes)
 
@@ -55,8 +57,9 @@ def power(x: Value, y: Value) -> Value:
         return [(rest & 1).ne(0).select(product * square, product), square * square, rest >> 1]
 
     count = (y < 0).select(y & 1, y) if y.dtype.is_signed else y
-    start = [builder.constant(1, x.dtype, lanes), x, as_unsigned(count)]
+    start = [builder.constant(1, x.dtype, lanes), x, as_unsigned(count) & _EXPONENT_MASK]
     product = builder.while_(start, lambda state: state[2].ne(0).any(), step)[0]
+    product = (x.eq(0) & y.ne(0)).select(0, product)
     return ((y < 0) & abs(x).ne(1)).select(0, product) if y.dtype.is_signed else product
 
 

@@ -26,12 +26,12 @@ from emitters.indices import lane
 from emitters.monoid import Monoid, fold_length
 from emitters.plan import KernelPlan, Refusal
 from emitters.stages import folds, stage_loads, stage_writes
-from emitters.standalone import power_of_two_above
 from emitters.target import Config
 from emitters.tiled.axes import TileAxis, extent, own_axes, tile_axes
 from hlo.ir import Instruction
 from indexing.expr import ZERO, Expr, Index, constant
 from indexing.reads import delinearize, identity_index, linearize, offset_in, range_sizes
+from indexing.rounding import power_of_two_above
 from indexing.work import WorkDimensions
 
 # Estimates.

@@ -14,9 +14,10 @@ from emitters.gpu.thread_maps import GpuSchedule, Placement, below
 from emitters.nest import Write
 from emitters.plan import KernelPlan, Refusal
 from emitters.scan import Scan, plan_scan
-from emitters.standalone import power_of_two_above, sole_hero
+from emitters.standalone import sole_hero
 from emitters.target import Config
 from indexing.expr import Expr, Index, variable
+from indexing.rounding import power_of_two_above
 from indexing.work import WorkDimensions
 
 

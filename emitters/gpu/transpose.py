@@ -14,13 +14,12 @@ from emitters.gpu.sweep import compute_and_store, only_stage
 from emitters.gpu.target import THREADS, gpu_of
 from emitters.gpu.thread_maps import GpuSchedule, Placement, below, point_at
 from emitters.hero import stage_hero
-from emitters.nest.nest import substitute
 from emitters.plan import KernelPlan, Refusal
 from emitters.stages import folds, stage_loads, stage_writes
 from emitters.target import Config
 from hlo.dtypes import DType
 from hlo.ir import Instruction
-from indexing.expr import Expr, Index, RuntimeValue, constant, variable
+from indexing.expr import Expr, Index, RuntimeValue, constant, substitute, variable
 from indexing.reads import delinearize, identity_index, offset_in
 from indexing.work import WorkDimensions
 

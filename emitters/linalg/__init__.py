@@ -12,7 +12,7 @@ from emitters.indices import lane
 from emitters.kernel import KernelBuilder
 from emitters.linalg import cholesky, lu, solve
 from emitters.linalg.interleaved import interleaved
-from emitters.linalg.matrices import Matrices, Position, Workspace, part_count, round_up, working_type
+from emitters.linalg.matrices import Matrices, Position, Workspace, part_count, working_type
 from emitters.plan import Emitter, KernelPlan, Refusal
 from emitters.standalone import STACK_BYTES, live_results, share_of, sole_hero
 from emitters.target import Config
@@ -20,6 +20,7 @@ from hlo.ir import Instruction
 from hlo.shape import Shape
 from indexing.expr import Expr
 from indexing.reads import delinearize
+from indexing.rounding import round_up
 from indexing.work import WorkDimensions
 
 OPCODES = ("cholesky", "potrf", "getrf", "triangular_solve")

@@ -28,10 +28,6 @@ def part_count(op: Instruction) -> int:
     return len(op.operands) // (2 if op.opcode == "triangular_solve" else 1)
 
 
-def round_up(size: int, unit: int) -> int:
-    return -(-size // unit) * unit
-
-
 @dataclass(frozen=True)
 class Matrices:
     """The operands and results of `op` at one index of the batch, or at one in each lane."""

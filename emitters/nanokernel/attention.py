@@ -24,15 +24,15 @@ from emitters.nanokernel.isa import Block
 from emitters.nanokernel.layout import a_places
 from emitters.nanokernel.operands import Place, emit_temporaries, plan_temporary, runs, source_of
 from emitters.nanokernel.packing import CHUNK, Packer, window_start
-from emitters.nanokernel.product import Operand, Product, dot_product, extent, substitute
+from emitters.nanokernel.product import Operand, Product, dot_product, extent
 from emitters.nest import Nest
 from emitters.plan import KernelPlan
 from emitters.target import Config
 from hlo import ops
 from hlo.dtypes import F32, F64, PRED
-from hlo.ir import Computation, Instruction
+from hlo.ir import Computation, Instruction, copied
 from hlo.shape import Shape
-from indexing.expr import ZERO, Expr, Index, Variable, constant, of_atom, variable_atom, variables_of
+from indexing.expr import ZERO, Expr, Index, Variable, constant, of_atom, substitute, variable_atom, variables_of
 from indexing.reads import delinearize, offset_in
 from indexing.work import WorkDimensions
 
@@ -60,11 +60,8 @@ class Products:
 def products_of(op: Instruction) -> Products | None:
     """None unless each query meets the same keys as its neighbours do."""
     body = op["body"]
-    new = dict(zip(body.parameters, op.operands, strict=True))
-    for step in body.instructions:
-        if step not in new:
-            new[step] = step.replace(new[operand] for operand in step.operands)
-    scores, last = (new[step] for step in body.instructions if step.opcode == "dot")
+    dots = [step for step in body.instructions if step.opcode == "dot"]
+    scores, last = copied(dots, dict(zip(body.parameters, op.operands, strict=True)))
     mixing = dot_product(last.operands[0], last.operands[1], last.attributes)
     mixing = mixing if op["logits"] else mixing.swapped()
     if mixing.columns and extent(mixing.columns[-1:]) >= _LONG_AXIS:
@@ -133,9 +130,8 @@ class Attention:
             Shape(dtype, (panels, features + -features % CHUNK, width)),
             Shape(dtype, (panels, mixing.tiles * mixing.brgemm.block.rows, width)),
             Shape(dtype, (panels, 2, width)),
-            Shape(
-                dtype, (self.block.rows + self.keys + CHUNK, width)
-            ),  # the last tile starts early, a square ends late
+            # The last tile starts early, and a square ends late.
+            Shape(dtype, (self.block.rows + self.keys + CHUNK, width)),
         ]
 
 

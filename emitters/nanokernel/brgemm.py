@@ -23,6 +23,7 @@ from mlir import ir
 from emitters.builder import INDEX, Builder, Value
 from emitters.builder.memory import Memory, memref_type
 from emitters.nanokernel.isa import MULTIPLIERS, TILE_ROWS, Block, Multiplier
+from emitters.passes.views import DYNAMIC, reinterpreted
 from emitters.target import Config
 from hlo.dtypes import BF16, F16, PRED, DType
 
@@ -30,7 +31,6 @@ from hlo.dtypes import BF16, F16, PRED, DType
 NANOKERNEL = "fusion.nanokernel"
 
 _ANY_SIZE = 1 << 40  # a bare pointer needs a static type, and the function serves buffers of every size
-_GIVEN = -(1 << 63)  # a size or a stride that is an argument: MLIR's mark for a dynamic one
 _SHORT_LOOP = 4  # an innermost loop of at most this many steps keeps its size, so that LLVM can unroll it
 
 
@@ -95,10 +95,10 @@ class Brgemm:
 
     @cached_property
     def shared(self) -> Brgemm:
-        """What the function knows of its loops."""
+        """What the function knows of its loops. The rest is `DYNAMIC`, and an argument."""
         *outer, last = self.loops
-        last = last if outer and last.size <= _SHORT_LOOP else last._replace(size=_GIVEN)
-        return replace(self, loops=(*[Loop(_GIVEN, _GIVEN, _GIVEN)] * len(outer), last))
+        last = last if outer and last.size <= _SHORT_LOOP else last._replace(size=DYNAMIC)
+        return replace(self, loops=(*[Loop(DYNAMIC, DYNAMIC, DYNAMIC)] * len(outer), last))
 
     @cached_property
     def name(self) -> str:
@@ -110,7 +110,7 @@ class Brgemm:
         if self.name not in ir.SymbolTable(builder.module.operation):
             self.shared._define(builder.module, builder.config)
         numbers = zip(chain(*self.loops), chain(*self.shared.loops), strict=True)
-        _, *given = (number for number, known in numbers if known == _GIVEN)
+        _, *given = (number for number, known in numbers if known == DYNAMIC)
         memories = [
             strided_view(builder, m, 0, [_ANY_SIZE], [1], memref_type(m.dtype, _ANY_SIZE)) for m in arguments[:3]
         ]
@@ -121,7 +121,7 @@ class Brgemm:
         """Start the function, with an empty body."""
         dtypes = self.multiplier.a, self.multiplier.b, self.multiplier.accumulator
         index, flag = ir.IndexType.get(), ir.IntegerType.get_signless(1)
-        rows, given = self.block.rows // self.height, list(chain(*self.shared.loops)).count(_GIVEN) - 1
+        rows, given = self.block.rows // self.height, list(chain(*self.shared.loops)).count(DYNAMIC) - 1
         scalars = [index, index, index, flag, *[index] * (rows + given)]
         builder = Builder(module, self.name, [*(memref_type(t, _ANY_SIZE) for t in dtypes), *scalars], config)
         builder.function.attributes["sym_visibility"] = ir.StringAttr.get("private")
@@ -129,7 +129,7 @@ class Brgemm:
         values = [Value(builder, raw, PRED if n == 3 else INDEX) for n, raw in enumerate(builder.arguments[3:])]
         b_offset, c_offset, trips, resume, *rest = values
         numbers = iter([trips, *rest[rows:]])
-        loops = tuple(GivenLoop(*(next(numbers) if n == _GIVEN else n for n in loop)) for loop in self.shared.loops)
+        loops = tuple(GivenLoop(*(next(numbers) if n == DYNAMIC else n for n in loop)) for loop in self.shared.loops)
         return builder, Arguments(a, b, c, b_offset, c_offset, trips, resume, rest[:rows], loops)
 
     def views(self, builder: Builder, arguments: Arguments) -> Views:
@@ -225,13 +225,7 @@ def strided_view(
     strides: Sequence[Value | int],
     kind: ir.Type | None = None,
 ) -> ir.Value:
-    groups = [offset], sizes, strides
-    (start,), shape, steps = ([_GIVEN if isinstance(n, Value) else n for n in numbers] for numbers in groups)
-    dynamic = [[n.raw for n in numbers if isinstance(n, Value)] for numbers in groups]
-    kind = kind or ir.MemRefType.get(shape, builder.type(memory.dtype), ir.StridedLayoutAttr.get(start, steps))
-    attributes = _segments(builder, 1, *map(len, dynamic)) | {
-        "static_offsets": ir.DenseI64ArrayAttr.get([start]),
-        "static_sizes": ir.DenseI64ArrayAttr.get(shape),
-        "static_strides": ir.DenseI64ArrayAttr.get(steps),
-    }
-    return builder.op("memref.reinterpret_cast", [memory.raw, *chain(*dynamic)], [kind], attributes).result
+    (start,), shape, steps = (
+        [n.raw if isinstance(n, Value) else n for n in each] for each in ([offset], sizes, strides)
+    )
+    return reinterpreted(builder, memory.raw, start, shape, steps, kind)

@@ -13,9 +13,9 @@ from emitters.fusion import Fusion
 from emitters.indices import lane
 from emitters.kernel import KernelBuilder
 from emitters.nanokernel.packing import window_start
-from emitters.nanokernel.product import Product, substitute
+from emitters.nanokernel.product import Product
 from hlo.ir import Instruction
-from indexing.expr import Expr, Index
+from indexing.expr import Expr, Index, substitute
 from indexing.reads import delinearize, reshape_index
 
 UNSIGNED_OFFSET = 128  # added to signed bytes of A, for an instruction that takes only unsigned ones

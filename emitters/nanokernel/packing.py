@@ -15,9 +15,9 @@ from emitters.builder.memory import Memory
 from emitters.indices import lane
 from emitters.kernel import KernelBuilder
 from emitters.nanokernel.isa import Block
-from emitters.nanokernel.product import Product, substitute
+from emitters.nanokernel.product import Product
 from hlo.dtypes import U32
-from indexing.expr import Expr
+from indexing.expr import Expr, substitute
 
 CHUNK = 8  # groups along the depth that are packed together: the side of a transposed square, at most
 

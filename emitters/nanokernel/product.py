@@ -24,10 +24,6 @@ def spread(axes: Axes, position: Expr) -> dict[Variable, Expr]:
     return dict(zip(axes, delinearize(position, [axis.high + 1 for axis in axes]), strict=True))
 
 
-def substitute(index: Sequence[Expr], point: Mapping[Variable, Expr]) -> Index:
-    return tuple(expr.substitute(point) for expr in index)
-
-
 @dataclass(frozen=True)
 class Operand:
     """`array` is a view of an operand, in the order in which it would best be stored: its depth comes last.

@@ -19,11 +19,11 @@ from emitters.nanokernel.epilogue import Epilogue
 from emitters.nanokernel.gemm import share
 from emitters.nanokernel.operands import runs, source_of
 from emitters.nanokernel.packing import Span, window_start
-from emitters.nanokernel.product import Operand, Product, accumulator_of, product_of, substitute
+from emitters.nanokernel.product import Operand, Product, accumulator_of, product_of
 from emitters.plan import KernelPlan
 from emitters.target import Config
 from hlo.shape import Shape
-from indexing.expr import Expr, constant
+from indexing.expr import Expr, constant, substitute
 from indexing.reads import delinearize
 from indexing.work import WorkDimensions
 

@@ -9,12 +9,12 @@ from contextlib import AbstractContextManager
 from emitters.buffer import Buffer
 from emitters.builder import Value
 from emitters.kernel import KernelBuilder
-from emitters.nest.nest import Axis, Nest, substitute
+from emitters.nest.nest import Axis, Nest
 from emitters.nest.point import Step, lane_point
 from emitters.nest.reduce import reduce_writes
 from emitters.overlap.staging import transferring
 from hlo.ir import Instruction
-from indexing.expr import Expr, Index, Variable, constant
+from indexing.expr import Expr, Index, Variable, constant, substitute
 from indexing.reads import delinearize
 
 _EDGE_SHARE = 8  # a piece with less than one in this many of its loop's steps is an edge, and is not cut further

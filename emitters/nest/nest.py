@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import pairwise
 
 from emitters.overlap.windows import Transfers
 from hlo.ir import Instruction
-from indexing.expr import Expr, Index, Variable
+from indexing.expr import Expr, Index, Variable, substitute
 from indexing.work import WorkDimensions
 
 
@@ -31,10 +31,6 @@ class Write:
         index = substitute(self.index, values)
         at = index if self.at == self.index else substitute(self.at, values)
         return Write(self.value, index, self.targets, at, self.ranges and substitute(self.ranges, values))
-
-
-def substitute(index: Sequence[Expr], values: Mapping[Variable, Expr]) -> Index:
-    return tuple(expr.substitute(values) for expr in index)
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,9 @@ from collections.abc import Callable, Mapping, Sequence
 from emitters.builder import Value
 from emitters.kernel import KernelBuilder
 from emitters.monoid import Monoid
-from emitters.nest.nest import Nest, substitute
+from emitters.nest.nest import Nest
 from emitters.nest.point import Step, lane_point
-from indexing.expr import Expr, Variable, constant
+from indexing.expr import Expr, Variable, constant, substitute
 
 # No accumulator of a float sum takes more steps than this before it joins a sum of sums, which bounds the error
 # as pairwise summation with blocks of this length does.

@@ -15,6 +15,7 @@ from emitters.target import Config, Variant
 from hlo.ir import Instruction
 from hlo.shape import Shape
 from indexing.expr import Expr, Variable
+from indexing.rounding import power_of_two_above
 
 SINGLE_VECTOR = 32  # a nest of at most this many points is one vector, with no loop
 _NARROW = 16  # axes with at most this many points between them may be unrolled, or share a vector with the next
@@ -113,7 +114,7 @@ def _choices(space: Space, width: int, tiles: bool, regroups: bool) -> Iterator[
             if any(abs(offset.coefficient(axes[number].variable)) == 1 for offset in crossing):
                 yield from laid({number: min(width, 16), kept[-1]: min(width, 16)})
     for number in dict.fromkeys([*reduced[-1:], *(n for n in contiguous if n in reduced)]) if regroups else ():
-        cover = 1 << (axes[number].size - 1).bit_length()
+        cover = power_of_two_above(axes[number].size)
         for rows, factor in ((1, 1), (1, 2), (1, 4), (2, 2), (4, 1), (4, 2), (min(width, 8), 1)):
             yield from laid({number: min(cover, width * factor), **({kept[-1]: rows} if kept and rows > 1 else {})})
     yield from laid({})

@@ -8,11 +8,11 @@ from functools import cached_property
 from typing import NamedTuple
 
 from emitters.accesses import trace
-from emitters.nest.nest import Axis, Write, substitute
+from emitters.nest.nest import Axis, Write
 from hlo.dtypes import DType
 from hlo.ir import Instruction
 from hlo.shape import Shape
-from indexing.expr import Constraint, Division, Expr, Variable, of_atom, variable_atom, variables_of
+from indexing.expr import Constraint, Division, Expr, Variable, of_atom, substitute, variable_atom, variables_of
 from indexing.reads import offset_in
 
 

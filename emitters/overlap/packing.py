@@ -10,11 +10,11 @@ from emitters.fusion import Fusion
 from emitters.nanokernel.blocking import Blocking
 from emitters.nanokernel.layout import Layout
 from emitters.nanokernel.packing import CHUNK
-from emitters.nanokernel.product import Product, substitute
+from emitters.nanokernel.product import Product
 from emitters.overlap.tiles import access_of
 from emitters.overlap.windows import Span, Transfers, find_windows, tile_number
 from emitters.target import Config, Overlap
-from indexing.expr import ZERO, Variable, variable
+from indexing.expr import ZERO, Variable, substitute, variable
 from indexing.reads import delinearize
 
 _MOST_STAGED_BYTES = 128 << 10  # of one tile; the product needs scratch of its own

@@ -13,11 +13,11 @@ from dataclasses import dataclass
 from mlir import ir
 
 from emitters.buffer import Buffer
-from emitters.builder import Builder, Value, marks
+from emitters.builder import Value, marks
 from emitters.builder.memory import CACHE_LINE, Memory, memref_type
 from emitters.kernel import KernelBuilder
 from emitters.overlap.windows import SLACK, Side, Transfers, Window, tile_number
-from emitters.passes.views import prefetch_tile
+from emitters.passes.views import prefetch_tile, reinterpreted, subview
 from hlo.ir import Instruction
 from hlo.shape import Shape
 from indexing.expr import ZERO, Expr, Index, constant
@@ -124,7 +124,7 @@ class _Copy:
         if not self.window.stride:
             return self._subview(flat, [starts[1] + skip], sizes[1:], [1], 0)
         strides = [dims[1], 1]
-        source = _strided_op(self.kernel.builder, "memref.reinterpret_cast", flat, [skip], dims, strides, strides, skip)
+        source = reinterpreted(self.kernel.builder, flat, skip, dims, strides)
         return self._subview(source, starts, sizes, strides, skip)
 
     def _subview(
@@ -135,29 +135,4 @@ class _Copy:
 
         static = all(start.is_constant for start in starts)
         offset = skip + sum(e.offset * s for e, s in zip(starts, strides, strict=True)) if static else None
-        steps = [1] * len(strides)
-        return _strided_op(
-            self.kernel.builder, "memref.subview", source, mixed(starts), mixed(sizes), steps, strides, offset
-        )
-
-
-def _strided_op(
-    builder: Builder,
-    name: str,
-    source: ir.Value,
-    offsets: Sequence[int | ir.Value],
-    sizes: Sequence[int | ir.Value],
-    steps: Sequence[int],
-    strides: list[int],
-    offset: int | None,
-) -> ir.Value:
-    """An op that takes offsets, sizes and steps. Its result has `strides`, and `offset` if that is known."""
-    unknown = ir.ShapedType.get_dynamic_size()
-    lists = {"static_offsets": offsets, "static_sizes": sizes, "static_strides": steps}
-    static = {key: [n if isinstance(n, int) else unknown for n in items] for key, items in lists.items()}
-    dynamic = [[n for n in items if not isinstance(n, int)] for items in lists.values()]
-    attributes = {key: ir.DenseI64ArrayAttr.get(items) for key, items in static.items()}
-    attributes["operandSegmentSizes"] = ir.DenseI32ArrayAttr.get([1, *map(len, dynamic)])
-    layout = ir.StridedLayoutAttr.get(unknown if offset is None else offset, strides)
-    kind = ir.MemRefType.get(static["static_sizes"], source.type.element_type, layout, loc=builder.location)
-    return builder.op(name, [source, *dynamic[0], *dynamic[1]], [kind], attributes).result
+        return subview(self.kernel.builder, source, mixed(starts), mixed(sizes), strides, offset)

@@ -8,12 +8,12 @@ from dataclasses import replace
 
 from emitters.accesses import trace
 from emitters.fusion import Fusion
-from emitters.nest.nest import Nest, substitute
+from emitters.nest.nest import Nest
 from emitters.overlap.windows import Access, Span, tile_number
 from emitters.stages import stage_loads
 from emitters.tiled.chain import Chain
 from hlo.ir import Instruction
-from indexing.expr import ZERO, Index, Variable, variables_of
+from indexing.expr import ZERO, Index, Variable, substitute, variables_of
 from indexing.reads import delinearize, identity_index, offset_in
 
 _LEAST_WEIGHT = 0.5  # an array that fewer of the points read is left to the hardware

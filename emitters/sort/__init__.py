@@ -14,11 +14,12 @@ from emitters.sort.keys import keys_of
 from emitters.sort.network import Bitonic, Exchange
 from emitters.sort.radix import Radix
 from emitters.sort.records import Records, Rows, Table
-from emitters.standalone import STACK_BYTES, flat, live_results, power_of_two_above, share_of, sole_hero
+from emitters.standalone import STACK_BYTES, flat, live_results, share_of, sole_hero
 from emitters.target import Config
 from hlo.dtypes import U32, DType
 from hlo.shape import Shape
 from indexing.expr import Expr
+from indexing.rounding import power_of_two_above
 from indexing.work import WorkDimensions
 
 _SHORT_ROW, _SHORT_ROW_OF_MANY = 8, 32  # rows that get a network of their exact length, unrolled

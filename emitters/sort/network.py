@@ -9,10 +9,11 @@ from emitters.builder import Builder, Value
 from emitters.indices import lane
 from emitters.kernel import KernelBuilder
 from emitters.sort.records import Record, Records, Table
-from emitters.standalone import position, power_of_two_above
+from emitters.standalone import position
 from emitters.target import Config
 from hlo.dtypes import F64, PRED, U64
 from indexing.expr import Expr
+from indexing.rounding import power_of_two_above
 
 _HELD = 8  # vectors that go through three rounds between a load and a store
 # For one vector in one round, and for each of its words when there are several. Measured on Zen 3.

@@ -13,9 +13,10 @@ from emitters.indices import lane
 from emitters.kernel import KernelBuilder
 from emitters.sort.network import Bitonic
 from emitters.sort.records import Table
-from emitters.standalone import position, power_of_two_above
+from emitters.standalone import position
 from hlo.dtypes import PRED, U32
 from indexing.expr import Expr
+from indexing.rounding import power_of_two_above
 
 _STEP = 32  # elements that are scanned between two branches
 

@@ -10,7 +10,6 @@ from dataclasses import dataclass, replace
 from emitters.fusion import Fusion, Stage
 from emitters.kernel import KernelBuilder
 from emitters.nest import Nest, emit_nest
-from emitters.nest.nest import substitute
 from emitters.overlap.staging import transferring
 from emitters.overlap.windows import Transfers
 from emitters.plan import KernelPlan, Refusal
@@ -20,7 +19,7 @@ from emitters.tiled.axes import TileAxis, extent, scratch_limit, tile_axes, tile
 from emitters.tiled.sizes import tile_sizes
 from hlo.ir import Instruction
 from hlo.shape import Shape
-from indexing.expr import ZERO, Expr, Index, Variable
+from indexing.expr import ZERO, Expr, Index, Variable, substitute
 from indexing.reads import delinearize, identity_index
 from indexing.work import WorkDimensions
 

@@ -15,6 +15,7 @@ from hlo.errors import UnsupportedError
 from hlo.ir import Computation, Instruction
 from hlo.passes.inline import inline
 from hlo.passes.layouts import normalize_layouts
+from hlo.read.attributes import mlir_type_text
 from hlo.read.parsing import new_context
 from hlo.shape import Shape
 
@@ -54,16 +55,8 @@ def to_stablehlo(computation: Computation) -> str:
         return str(module)
 
 
-def _element_type(dtype: dtypes.DType) -> str:
-    if dtype.is_complex:
-        return f"complex<f{dtype.bits // 2}>"
-    if dtype.is_float:
-        return dtype.name if dtype.bits >= 16 else "f" + dtype.name[1:].upper()
-    return f"ui{dtype.bits}" if dtype.kind == "unsigned" else f"i{dtype.bits}"
-
-
 def _type(shape: Shape) -> Any:
-    return ir.RankedTensorType.get(shape.dims, ir.Type.parse(_element_type(shape.dtype)))
+    return ir.Type.parse(mlir_type_text(shape))
 
 
 def _fill(

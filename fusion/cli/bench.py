@@ -13,9 +13,9 @@ from functools import partial
 import numpy as np
 
 from fusion.cli.arrays import random_arrays
-from fusion.cli.inputs import add_input_arguments, arguments_for, given_arrays, specialized_module
+from fusion.cli.inputs import add_input_arguments, given_arrays, specialized_module
 from fusion.cli.ladder import run_ladder
-from fusion.cli.limits import check_memory, within
+from fusion.cli.limits import try_once
 from fusion.cli.output import printable, write_output
 from fusion.cli.source import add_source_arguments, find_kernel, options_from
 from fusion.compiler import Planned, load, plan, refuse_foreign
@@ -74,9 +74,7 @@ def _measure(
     planned: Planned, options: Options, given: Sequence[np.ndarray], arguments: argparse.Namespace
 ) -> Benchmark:
     executable, roofline, budget = load(planned, options), Roofline(options), arguments.seconds
-    check_memory(executable.artifact)
-    inputs = arguments_for(executable.artifact.parameters, given, arguments)
-    within(arguments.timeout, planned.module.name, partial(executable, *inputs))
+    inputs = try_once(executable, given, arguments)
     timings = kernel_timings(load(planned, replace(options, profile=True)), inputs, budget)
     results = {}
     for kernel, (calls, seconds) in zip(planned.kernels, timings, strict=True):

@@ -7,13 +7,15 @@ import json
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 
-from fusion.cli.inputs import arguments_for, given_arrays, specialized_module
+from fusion.cli.inputs import given_arrays, specialized_module
+from fusion.cli.limits import try_once
 from fusion.cli.output import printable, write_output
 from fusion.cli.source import find_kernel
 from fusion.compiler import plan
 from fusion.measuring import plots
 from fusion.measuring.ladder import Rung, climb, draw_ladder
 from fusion.options import Options
+from fusion.wording import counted
 from hlo.errors import FusionError
 from hlo.ir import Module
 
@@ -28,8 +30,8 @@ def run_ladder(arguments: argparse.Namespace, options: Options) -> int:
     if arguments.kernel:
         kernel = find_kernel(plan(module, options), arguments.kernel)
         module = Module(kernel.name, kernel.plan.fusion.as_computation())
-    rungs = climb(module, options, lambda shapes: arguments_for(shapes, given, arguments), arguments.seconds)
-    heading = f"{module.name} on {target.cpu} with {options.threads} thread{'s' * (options.threads != 1)}"
+    rungs = climb(module, options, lambda executable: try_once(executable, given, arguments), arguments.seconds)
+    heading = f"{module.name} on {target.cpu} with {counted(options.threads, 'thread')}"
     if arguments.json:
         about = {"module": module.name, "cpu": target.cpu, "threads": options.threads}
         print(json.dumps({**about, "rungs": [asdict(rung) for rung in rungs]}, indent=2))

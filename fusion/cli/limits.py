@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
+import argparse
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TypeVar
 
+import numpy as np
+
+from fusion.cli.inputs import arguments_for
 from fusion.machine import usable_memory_bytes
 from fusion.runtime.artifact import Artifact
 from fusion.runtime.background import in_background
+from fusion.runtime.executable import Executable
 from hlo.errors import FusionError
 
 _T = TypeVar("_T")
@@ -20,6 +26,14 @@ def check_memory(artifact: Artifact) -> None:
     needed = sum(sizes) + max(sizes, default=0) + artifact.arena_bytes  # one array at a time is also drawn or saved
     if needed > (usable := usable_memory_bytes()):
         raise FusionError(f"running {artifact.name} takes {needed:,} bytes of memory, but this machine has {usable:,}")
+
+
+def try_once(executable: Executable, given: Sequence[np.ndarray], arguments: argparse.Namespace) -> list[np.ndarray]:
+    """The arguments for timing a module, once one call on them has kept within the limits."""
+    check_memory(executable.artifact)
+    inputs = arguments_for(executable.artifact.parameters, given, arguments)
+    within(arguments.timeout, executable.artifact.name, partial(executable, *inputs))
+    return inputs
 
 
 def within(seconds: float, name: str, call: Callable[[], _T]) -> _T:

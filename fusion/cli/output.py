@@ -11,6 +11,7 @@ from pathlib import Path
 from hlo.errors import FusionError
 
 STANDARD_STREAM = "-"
+FAILED_CHECK = 1  # an exit status
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 

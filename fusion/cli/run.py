@@ -14,7 +14,7 @@ import numpy as np
 from fusion.cli.arrays import as_file
 from fusion.cli.inputs import add_input_arguments, arguments_for, given_arrays, specialized_module
 from fusion.cli.limits import check_memory, within
-from fusion.cli.output import STANDARD_STREAM, printable, write_output
+from fusion.cli.output import FAILED_CHECK, STANDARD_STREAM, printable, write_output
 from fusion.cli.source import add_source_arguments, find_kernel, options_from
 from fusion.compiler import Planned, compile_module, load, plan
 from fusion.options import Options
@@ -23,8 +23,6 @@ from fusion.runtime.executable import Executable
 from fusion.wording import counted
 from hlo.errors import FusionError
 from hlo.ir import Module
-
-FAILED_CHECK = 1
 
 _ELEMENTS_SHOWN = 6
 

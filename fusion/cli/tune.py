@@ -10,8 +10,9 @@ from dataclasses import replace
 from functools import partial
 
 from fusion.cli.arrays import random_arrays
-from fusion.cli.inputs import add_input_arguments, arguments_for, given_arrays, specialized_module
-from fusion.cli.output import printable
+from fusion.cli.inputs import add_input_arguments, given_arrays, specialized_module
+from fusion.cli.limits import check_memory, try_once
+from fusion.cli.output import FAILED_CHECK, printable
 from fusion.cli.source import add_source_arguments, find_kernel, options_from
 from fusion.compiler import Planned, load, plan, refuse_foreign
 from fusion.measuring.timing import kernel_timings
@@ -20,8 +21,6 @@ from fusion.planning.kernels import SharedKernel
 from fusion.tuning.records import records_folder, tuning_fields
 from fusion.tuning.search import KernelSearch, Outcome
 from hlo.errors import FusionError
-
-FAILED_CHECK = 1
 
 _LEAST_SHARE = 0.005  # of the module's time; a kernel with less is not worth tuning
 _PROFILE_SHARE = 0.02  # of the budget
@@ -47,7 +46,9 @@ def main(arguments: argparse.Namespace) -> int:
     given = given_arrays(arguments)
     planned = plan(specialized_module(arguments, given), options)
     if arguments.kernel:
-        shares = {find_kernel(planned, arguments.kernel): 1.0}
+        kernel = find_kernel(planned, arguments.kernel)
+        check_memory(load(planned.alone(kernel), options).artifact)
+        shares = {kernel: 1.0}
     else:
         refuse_foreign(planned)
         shares = _time_shares(planned, options, given, arguments)
@@ -76,7 +77,7 @@ def _time_shares(
 ) -> dict[SharedKernel, float]:
     """The slowest first. An inlined kernel has no time of its own to tune."""
     executable = load(planned, replace(options, profile=True))
-    inputs = arguments_for(executable.artifact.parameters, given, arguments)
+    inputs = try_once(executable, given, arguments)
     totals = [calls * each for calls, each in kernel_timings(executable, inputs, arguments.budget * _PROFILE_SHARE)]
     ranked = sorted(zip(planned.kernels, totals, strict=True), key=lambda pair: -pair[1])
     return {kernel: total for kernel, total in ranked if not kernel.inline and total > _LEAST_SHARE * sum(totals)}

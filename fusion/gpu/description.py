@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 from emitters.gpu.target import ALIGNMENT
 from fusion.gpu.launcher import FORMAT
 from fusion.gpu.outlining import Prototype
-from fusion.planning.arena import round_up
 from fusion.planning.program import ARENA_ALIGNMENT, Adopt, Buffer, Call, Copy, Loop, Operation, Space, Switch
 from hlo.errors import UnsupportedError
 from hlo.ir import Instruction
+from indexing.rounding import round_up
 
 if TYPE_CHECKING:
     from fusion.compiler import Planned

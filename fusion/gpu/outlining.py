@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from mlir import ir
 
 from emitters.gpu.target import ALIGNMENT, GpuTarget
-from fusion.planning.arena import round_up
 from fusion.toolchain.lowering import run_passes, verify
+from indexing.rounding import round_up
 from indexing.work import WorkDimensions
 
 

@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from emitters.gpu.target import GpuTarget, gpu_of
 from fusion.gpu.exits import generate
-from fusion.planning.arena import round_up
 from hlo.errors import FusionError
+from indexing.rounding import round_up
 
 if TYPE_CHECKING:
     from fusion.compiler import Planned

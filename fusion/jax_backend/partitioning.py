@@ -19,6 +19,7 @@ from fusion.jax_backend.regions import MANUAL
 from fusion.jax_backend.replica_groups import list_groups
 from fusion.jax_backend.stablehlo import attributes_of, functions, is_token, nested_ops
 from hlo.errors import UnsupportedError
+from hlo.read.hlo_formats import first_field
 
 _PASS = "spmd-partitioning"
 _LOCAL_MAIN, _MESH = "fusion_local_main", "fusion_mesh"
@@ -93,7 +94,7 @@ def _partitioned_by_xla(request: private.Request) -> tuple[Any, Any]:
         dumps = list(Path(folder).glob(f"*.after_{_PASS}.*.hlo.pb"))
         if len(dumps) != 1:
             raise UnsupportedError("it is sharded automatically, and XLA does not show its partitioned form")
-        proto = _first_field(dumps[0].read_bytes())
+        proto = first_field(dumps[0].read_bytes()) or b""  # the module in an `HloProto`
     try:
         local = ir.Module.parse(hlo_to_stablehlo(proto))
     except (RuntimeError, ir.MLIRError) as error:
@@ -105,16 +106,6 @@ def _partitioned_by_xla(request: private.Request) -> tuple[Any, Any]:
             _flatten_results(op)
     list_groups(nested_ops(local.operation), private.hlo_text(proto))
     return local, executable
-
-
-def _first_field(message: bytes) -> bytes:
-    """The module in an `HloProto`: a tag, a varint of its length, and then its bytes."""
-    size, at = 0, 1
-    while True:
-        size |= (message[at] & 0x7F) << 7 * (at - 1)
-        at += 1
-        if message[at - 1] < 0x80:
-            return message[at : at + size]
 
 
 def _flatten_results(call: Any) -> None:

@@ -12,7 +12,6 @@ from jaxlib.mlir.dialects import stablehlo
 from fusion.jax_backend.bridge import TARGET
 from hlo.errors import UnsupportedError
 from hlo.read.attributes import element_type
-from hlo.read.errors import NeedsLoweringError
 from hlo.shape import Shape
 
 TYPED_FFI = 4
@@ -28,7 +27,7 @@ def shape_of(kind: Any) -> Shape | None:
         return None
     try:
         return Shape(element_type(kind.element_type), tuple(kind.shape))
-    except (UnsupportedError, NeedsLoweringError):
+    except UnsupportedError:
         return None
 
 

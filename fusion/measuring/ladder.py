@@ -15,8 +15,8 @@ from fusion.measuring.plots import label
 from fusion.measuring.timing import BoundCall, best_seconds
 from fusion.options import Options
 from fusion.planning.program import Call
+from fusion.runtime.executable import Executable
 from hlo.ir import Module
-from hlo.shape import Shape
 
 RUNGS = ("scalar", "vector", "threads", "double_buffer", "auto")
 
@@ -33,22 +33,22 @@ class Rung:
 def climb(
     module: Module,
     options: Options,
-    arguments: Callable[[Sequence[Shape]], Sequence[np.ndarray]],
+    arguments: Callable[[Executable], Sequence[np.ndarray]],
     budget: float,
     variants: Sequence[str] = RUNGS,
 ) -> list[Rung]:
-    """Each variant gets `budget` seconds. All write the same results, which are already mapped."""
+    """Each variant gets `budget` seconds. All write the same results, which are already mapped.
+
+    `arguments` is asked once, with the last variant, which should be the fastest.
+    """
     calls: list[BoundCall] = []
     predictions, first = [], []
-    for variant in variants:
+    for variant in reversed(variants):
         own = replace(options, variant=variant, profile=False)
         planned = plan(module, own)
         refuse_foreign(planned)
         executable = load(planned, own)
-        if calls:
-            calls.append(calls[0].with_executable(executable))
-        else:
-            calls.append(BoundCall(executable, arguments(executable.artifact.parameters)))
+        calls.append(calls[0].with_executable(executable) if calls else BoundCall(executable, arguments(executable)))
         counts = zip(planned.kernels, _call_counts(planned, own, calls[0]), strict=True)
         predictions.append(sum(count * predicted_seconds(kernel.plan, planned.config) for kernel, count in counts))
         start = time.perf_counter()
@@ -57,7 +57,8 @@ def climb(
     # A call that outlasts the budget, as a large scalar product does, is not repeated.
     brief = [call for call, seconds in zip(calls, first, strict=True) if seconds < max(budget, 1)]
     best = dict(zip(brief, best_seconds(brief, budget), strict=True))
-    return [Rung(v, best.get(c, s), p) for v, c, s, p in zip(variants, calls, first, predictions, strict=True)]
+    rows = zip(reversed(variants), calls, first, predictions, strict=True)
+    return [Rung(variant, best.get(call, once), predicted) for variant, call, once, predicted in rows][::-1]
 
 
 def _call_counts(planned: Planned, options: Options, model: BoundCall) -> list[int]:

@@ -25,10 +25,6 @@ class Span(NamedTuple):
     end: int
 
 
-def round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
-
-
 def pack(lifetimes: Sequence[Span], holes: Sequence[Span]) -> tuple[dict[Buffer, Place], int]:
     """A place for each of `lifetimes`, and the arena's size. `holes` are the times when buffers hold nothing.
 

@@ -11,7 +11,7 @@ from emitters.monoid import commutative_opcodes
 from emitters.nanokernel.attention import MOST_FEATURES, products_of
 from hlo import ops
 from hlo.dtypes import BF16, F16, F32, F64
-from hlo.ir import Computation, Instruction, post_order
+from hlo.ir import Computation, Instruction, copied, post_order
 from indexing.expr import Expr, Index
 from indexing.reads import identity_index, range_sizes, reads
 
@@ -121,9 +121,7 @@ def _outline(
     operands = list(dict.fromkeys([*outside, dot.operands[1 - side]]))
     parameters = tuple(ops.parameter(number, operand.shape) for number, operand in enumerate(operands))
     new = dict(zip(operands, parameters, strict=True))
-    for op in inner:
-        new[op] = op.replace(new[operand] for operand in op.operands)
-    value = new[logits]
+    (value,) = copied([logits], new)
     for view in reversed(views):
         value = view.replace([value], view.shape.with_dtype(value.dtype))
     values = new[dot.operands[1 - side]]

@@ -9,6 +9,7 @@ from functools import cached_property
 
 from emitters.plan import KernelPlan
 from hlo.ir import Instruction, Literal
+from indexing.rounding import power_of_two_above
 
 ARENA_ALIGNMENT = 64
 
@@ -166,7 +167,7 @@ def _own_alignment(buffer: Buffer, place: Place) -> int:
     if place.within is Space.TABLE:
         return buffer.element_bytes
     if place.within in (Space.STACK, Space.GLOBAL):
-        return min(1 << (buffer.bytes - 1).bit_length(), ARENA_ALIGNMENT)
+        return min(power_of_two_above(buffer.bytes), ARENA_ALIGNMENT)
     return ARENA_ALIGNMENT
 
 

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from fusion.planning.arena import Span, pack, round_up
+from fusion.planning.arena import Span, pack
 from fusion.planning.program import ARENA_ALIGNMENT, Buffer, Operation, Place, Program, Space
 from hlo.ir import Instruction, Literal
 from hlo.shape import Shape
+from indexing.rounding import round_up
 
 # Up to this size a value is cheaper to copy than to reach through a rotating pointer, and may live in registers.
 # 64 was a little slower on an ODE solver, HMC and NUTS, and 1,024 on the last two.

@@ -20,11 +20,10 @@ from fusion.standalone.header import NO_AMX
 from fusion.toolchain import lowering
 from fusion.toolchain.batching import Batch, Symbols
 from fusion.toolchain.codegen import LlvmModule
+from fusion.toolchain.targets import REQUEST_AMX
 from hlo.dtypes import S32, S64
 
 _UNSTARTED, _STARTING, _STARTED = range(3)
-
-_REQUEST_AMX = 158, 0x1023, 18  # the system call arch_prctl(ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA)
 
 
 def object_file(planned: Planned, symbol: str) -> bytes:
@@ -94,7 +93,7 @@ def _emit_entry(b: SystemBuilder, start_pool: SystemBuilder) -> None:
 
         def first() -> list[Value]:
             if b.target.name == "amx":  # Linux kills a process that touches a tile register without asking first
-                granted = b.call("syscall", *_REQUEST_AMX, result=S64).eq(0)
+                granted = b.call("syscall", *REQUEST_AMX, result=S64).eq(0)
                 (status,) = b.branch(granted, [zero], set_up, lambda: [b.constant(NO_AMX, S32)])
             else:
                 (status,) = set_up()

@@ -110,6 +110,9 @@ _SETTINGS = (
     # Instructions keep the emitters' order. Short of registers, the scheduler puts interleaved chains one after the
     # other, which made long transcendentals a quarter slower on Zen 3.
     b"-enable-misched=false",
+    # Cold code takes the usual instruction selector too. The fast one reads 16 bytes for a select of one float.
+    b"-fast-isel=false",
+    b"-global-isel=false",
     # Simulating a loop's iterations took a third of the passes' time, and let LLVM unroll four times its limit.
     b"-unroll-max-iteration-count-to-analyze=0",
 )

@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from emitters.target import Target
 from fusion.toolchain.llvm_api import Ref, api, array, call_intrinsic, chain
 from fusion.toolchain.targets import is_x86
+from indexing.rounding import power_of_two_above
 
 _VECTOR_TYPE_KIND = 13
 
@@ -30,10 +31,6 @@ def pad_odd_vectors(module: Ref, target: Target) -> None:
 
 def _is_odd(lanes: int) -> bool:
     return bool(lanes & (lanes - 1))
-
-
-def _padded(lanes: int) -> int:
-    return 1 << (lanes - 1).bit_length()
 
 
 class _Padder:
@@ -106,7 +103,7 @@ class _Padder:
         llvm = self.llvm
         sources = [llvm.LLVMGetOperand(op, number) for number in range(2)]
         length = self._lanes(sources[0])
-        width = _padded(max(lanes, length))
+        width = power_of_two_above(max(lanes, length))
         picks = [llvm.LLVMGetMaskValue(op, lane) for lane in range(lanes)]
         mask = self._mask([pick if pick < length else pick - length + width for pick in picks] + [-1] * (width - lanes))
         llvm.LLVMPositionBuilderBefore(self.builder, op)
@@ -114,7 +111,7 @@ class _Padder:
 
     def _load(self, op: Ref, lanes: int) -> Ref:
         """One load for each power of two in the length."""
-        llvm, width, pointer = self.llvm, _padded(lanes), self.llvm.LLVMGetOperand(op, 0)
+        llvm, width, pointer = self.llvm, power_of_two_above(lanes), self.llvm.LLVMGetOperand(op, 0)
         element = llvm.LLVMGetElementType(llvm.LLVMTypeOf(op))
         llvm.LLVMPositionBuilderBefore(self.builder, op)
         whole, done = llvm.LLVMGetPoison(self._resized_type(op, width)), 0
@@ -142,12 +139,12 @@ class _Padder:
         if _is_odd(lanes) and not llvm.LLVMIsAConstant(value):
             bits = llvm.LLVMSizeOfTypeInBits(llvm.LLVMGetModuleDataLayout(self.module), llvm.LLVMTypeOf(value))
             if 8 * lanes <= bits <= self._x86_bits:
-                value = self._opaque(self._resized(value, max(_padded(lanes), 128 * lanes // bits)), bits)
+                value = self._opaque(self._resized(value, max(power_of_two_above(lanes), 128 * lanes // bits)), bits)
         return self._resized(value, width)
 
     def _opaque(self, register: Ref, used_bits: int) -> Ref:
         llvm, builder = self.llvm, self.builder
-        words = llvm.LLVMVectorType(self._word, max(128, _padded(used_bits)) // 32)
+        words = llvm.LLVMVectorType(self._word, max(128, power_of_two_above(used_bits)) // 32)
         signature = llvm.LLVMFunctionType(words, array([words]), 1, False)
         nothing = llvm.LLVMGetInlineAsm(signature, b"", 0, b"=v,0", 4, False, False, 0, False)
         operand = llvm.LLVMBuildBitCast(builder, register, words, b"")
@@ -161,9 +158,9 @@ class _Padder:
         for number, block in enumerate(blocks):
             if block not in incoming:  # a block that comes twice must bring the same value
                 llvm.LLVMPositionBuilderBefore(self.builder, llvm.LLVMGetBasicBlockTerminator(block))
-                incoming[block] = self._resized(llvm.LLVMGetOperand(op, number), _padded(lanes))
+                incoming[block] = self._resized(llvm.LLVMGetOperand(op, number), power_of_two_above(lanes))
         llvm.LLVMPositionBuilderBefore(self.builder, op)
-        phi = llvm.LLVMBuildPhi(self.builder, self._resized_type(op, _padded(lanes)), b"")
+        phi = llvm.LLVMBuildPhi(self.builder, self._resized_type(op, power_of_two_above(lanes)), b"")
         llvm.LLVMAddIncoming(phi, array([incoming[block] for block in blocks]), array(blocks), len(blocks))
         after = next(each for each in chain(op, llvm.LLVMGetNextInstruction) if not llvm.LLVMIsAPHINode(each))
         llvm.LLVMPositionBuilderBefore(self.builder, after)
@@ -176,7 +173,7 @@ class _Padder:
         if not (far := [user for user in users if llvm.LLVMGetInstructionParent(user) != home]):
             return
         llvm.LLVMPositionBuilderBefore(self.builder, llvm.LLVMGetNextInstruction(op))
-        padded = self._resized(op, _padded(lanes))
+        padded = self._resized(op, power_of_two_above(lanes))
         for user in far:
             llvm.LLVMPositionBuilderBefore(self.builder, user)
             value = self._resized(padded, lanes)

@@ -16,6 +16,8 @@ from hlo.errors import FusionError
 GPU_TARGET_NAMES = ("cuda", "rocm", "vulkan")
 TARGET_NAMES = ("host", "avx512", "avx2", "amx", "neon", *GPU_TARGET_NAMES)
 
+REQUEST_AMX = 158, 0x1023, 18  # the system call arch_prctl(ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA)
+
 
 def _adding(features: frozenset[str], names: str) -> frozenset[str]:
     return features | frozenset(names.split())
@@ -173,5 +175,4 @@ def _cache_sizes() -> dict[int, int]:
 
 def _request_amx() -> bool:
     """Linux kills a process that touches a tile register without asking first."""
-    arch_prctl, request_permission, tile_data = 158, 0x1023, 18
-    return sys.platform == "linux" and ctypes.CDLL(None).syscall(arch_prctl, request_permission, tile_data) == 0
+    return sys.platform == "linux" and ctypes.CDLL(None).syscall(*REQUEST_AMX) == 0

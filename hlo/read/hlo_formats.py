@@ -151,16 +151,16 @@ def _convert(proto: bytes, filename: str, lines: Mapping[str, int]) -> bytes:
 def module_proto(data: bytes) -> bytes | None:
     """The HloModuleProto in `data`, or None. An HloSnapshot starts with an HloProto, and that with the module."""
     for _ in range(3):
-        first = _first_field(data)
+        first = first_field(data)
         if first is None:
             return None
-        if _first_field(first) is None:  # then it is the module's name
+        if first_field(first) is None:  # then it is the module's name
             return data if first.isascii() and first.decode().isprintable() and first else None
         data = first
     return None
 
 
-def _first_field(message: bytes) -> bytes | None:
+def first_field(message: bytes) -> bytes | None:
     """The contents of a leading protobuf field with number 1 and a length."""
     if message[:1] != b"\x0a":
         return None

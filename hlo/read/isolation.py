@@ -9,6 +9,7 @@ import resource
 import select
 import signal
 import tempfile
+import threading
 import time
 import warnings
 from collections.abc import Callable
@@ -26,6 +27,8 @@ _FAILED_CHECK = re.compile(r"(?:Check failed:|LLVM ERROR:|Assertion|what\(\):|^F
 _BEAT_SECONDS = 0.01
 _SILENT_SECONDS = (2.0, 4.0, 8.0)
 _POLL_MILLISECONDS = 50
+
+_FORKING = threading.Lock()  # neither the warning filters nor all libraries' fork handlers allow two forks at once
 
 
 def isolated(work: Callable[[], bytes], filename: str, size: int) -> bytes:
@@ -62,7 +65,7 @@ def in_process(work: Callable[[], bytes], filename: str) -> bytes:
 
 
 def _fork(filename: str) -> int:
-    with warnings.catch_warnings():
+    with _FORKING, warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Python and JAX warn of the deadlock that `_wait` breaks
         try:
             return os.fork()

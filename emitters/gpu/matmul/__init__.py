@@ -20,16 +20,16 @@ from emitters.gpu.sweep import compute_and_store
 from emitters.gpu.target import THREADS, gpu_of
 from emitters.gpu.thread_maps import GpuSchedule, Placement, below
 from emitters.indices import lane
-from emitters.nanokernel.product import Product, accumulator_of, product_of, substitute
+from emitters.nanokernel.product import Product, accumulator_of, product_of
 from emitters.nest import Write
 from emitters.plan import KernelPlan, Refusal
 from emitters.stages import folds, stage_loads, stage_writes
-from emitters.standalone import power_of_two_above
 from emitters.target import Config, Variant
 from hlo import ops
 from hlo.dtypes import BF16, F16, F32, DType
-from indexing.expr import ZERO, Expr, Index, variable
+from indexing.expr import ZERO, Expr, Index, substitute, variable
 from indexing.reads import delinearize, identity_index, linearize, reshape_index
+from indexing.rounding import power_of_two_above
 from indexing.work import WorkDimensions
 
 # Estimates.

@@ -14,10 +14,10 @@ from emitters.gpu.kernel import GpuKernel
 from emitters.gpu.target import ALIGNMENT, THREADS
 from emitters.gpu.thread_maps import below
 from emitters.indices import lane, split_by_lane
-from emitters.nanokernel.product import Axes, Operand, Product, extent, spread, substitute
+from emitters.nanokernel.product import Axes, Operand, Product, extent, spread
 from hlo.dtypes import DType
 from hlo.ir import Instruction, post_order
-from indexing.expr import Expr, Index, variable
+from indexing.expr import Expr, Index, substitute, variable
 from indexing.reads import offset_in
 
 _VIEWS = ("transpose", "reshape", "slice", "broadcast")

@@ -43,8 +43,9 @@ def test_a_module_too_large_for_memory_is_refused_before_it_is_touched(refusal):
     assert "bytes of memory" in refusal("x = f32[1099511627776] parameter(0)\nROOT y = f32[1099511627776] negate(x)")
 
 
-def test_an_endless_loop_meets_the_time_limit():
-    command = [sys.executable, "-m", "fusion", "run", "-", "--timeout=0.05"]
+@pytest.mark.parametrize("words", ["run", "bench --ladder", "tune"])
+def test_an_endless_loop_meets_the_time_limit(words, tmp_path):
+    command = [sys.executable, "-m", "fusion", *words.split(), "-", "--timeout=0.05", f"--cache-dir={tmp_path}"]
     done = subprocess.run(command, input=ENDLESS, capture_output=True, text=True)
     assert done.returncode == 2 and "still running" in done.stderr
 

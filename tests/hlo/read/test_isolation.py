@@ -1,6 +1,7 @@
 import os
 import signal
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import numpy as np
@@ -49,3 +50,18 @@ def test_what_jax_made_is_read_without_a_fork(monkeypatch):
         np.testing.assert_array_equal(fusion.compile(source)(x)[0], x * 2)
     for function in (double, jax.jit(polymorphic.call)):
         np.testing.assert_array_equal(function(jax.device_put(x, jax.devices("fusion")[0])), x * 2)
+
+
+def test_threads_take_turns_to_fork(monkeypatch):
+    forking, fork, overlaps = threading.Lock(), os.fork, []
+
+    def slow_fork():
+        overlaps.append(forking.locked())
+        with forking:
+            threading.Event().wait(0.02)
+            return fork()
+
+    monkeypatch.setattr(os, "fork", slow_fork)
+    with ThreadPoolExecutor(4) as pool:
+        assert set(pool.map(lambda _: isolation.isolated(lambda: b"read", "file", 0), range(4))) == {b"read"}
+    assert not any(overlaps)
