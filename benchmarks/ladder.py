@@ -1,11 +1,12 @@
 """The ladder's figures: scalar, vector, threads and double buffering, and what unrolling gains.
 
-    python benchmarks/ladder.py [ladder] [sizes] [overlap] [unroll] [--plots FOLDER]
+    python benchmarks/ladder.py [ladder] [sizes] [overlap] [unroll] [stream] [--plots FOLDER]
 
 ladder   the rungs for an add of 2^24 elements, GELU, RMSNorm and softmax
 sizes    GELU's time on one thread and on all, and the speed-up, against its size
 overlap  each kind of kernel with its transfers left to the hardware, prefetched, and staged in scratch
 unroll   each interleave factor on one thread, beside the model's choice
+stream   the add's bandwidth beside an OpenMP loop on the same arrays, if there is a C compiler
 
 Results go to memory that is already mapped. Plots need the extra `plot`.
 """
@@ -13,8 +14,13 @@ Results go to memory that is already mapped. Plots need the extra `plot`.
 from __future__ import annotations
 
 import argparse
+import ctypes
+import shutil
+import subprocess
+import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -160,8 +166,29 @@ def unroll(figure: Any, options: Options, seconds: float) -> None:
         axes.legend()
 
 
+def stream(figure: Any, options: Options, seconds: float) -> None:
+    if not shutil.which("cc"):
+        print("\nstream needs a C compiler")
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        source, flags = Path(__file__).with_name("add_peer.c"), "-O3 -march=native -fopenmp -shared -fPIC"
+        subprocess.run(["cc", *flags.split(), source, "-o", f"{folder}/peer.so"], check=True)
+        add = ctypes.CDLL(f"{folder}/peer.so").add
+    count = 1 << 24
+    executable = load(plan(module_of(jnp.add, (count,), (count,)), options), options)
+    ours = BoundCall(executable, draw(executable))
+    pointers = [ctypes.c_void_p(array.ctypes.data) for array in (*ours.inputs, *ours.results)]
+    theirs = partial(add, *pointers, ctypes.c_long(count), options.threads)
+    rates = [12e-9 * count / each for each in best_seconds([ours, theirs], max(seconds, 1))]
+    print(f"\nadd, 2^24: {rates[0]:.1f} GB/s, and {rates[1]:.1f} in C: {rates[0] / rates[1]:.0%}")
+    if figure:
+        axes = figure.subplots()
+        axes.bar(["hlo-fusion", "C with OpenMP"], rates)
+        axes.set(ylabel="GB/s", title="add, 2^24")
+
+
 def main() -> None:
-    figures = {function.__name__: function for function in (ladder, sizes, overlap, unroll)}
+    figures = {function.__name__: function for function in (ladder, sizes, overlap, unroll, stream)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("figures", nargs="*", help="default: all of them")
     parser.add_argument("--plots", type=Path, metavar="FOLDER", help="draw each figure there")

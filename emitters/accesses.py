@@ -6,7 +6,7 @@ from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
 
 from emitters.evaluator import range_points
-from hlo.dtypes import DType
+from hlo.dtypes import F64, DType
 from hlo.ir import Instruction
 from hlo.opcodes import OPCODES
 from indexing.expr import Constraint, Expr, Index
@@ -33,6 +33,8 @@ def op_cost(instruction: Instruction) -> int:
         cost = sum(OPCODES[op.opcode].cost for op in body.instructions) if body else 1
     elif instruction.opcode == "convert" and instruction.dtype.is_narrow_float:
         cost = 5
+    elif cost >= OPCODES["exp"].cost and instruction.dtype is F64:  # its polynomials are twice as long
+        cost = cost * 7 // 4
     return cost
 
 

@@ -88,7 +88,7 @@ class Monoid:
             elements = [inside.select(e, init) for e, init in zip(elements, self._inits(evaluator), strict=True)]
         if partial is None and self.opcodes:
             return elements
-        return elemental.call(op["body"], [*(partial or self.start(evaluator)), *elements])
+        return self._call([*(partial or self.start(evaluator)), *elements])
 
     def merge(self, first: Sequence[Value], second: Sequence[Value]) -> list[Value]:
         """Two partial results as one, whichever elements each holds."""
@@ -98,7 +98,7 @@ class Monoid:
         ordered = first[self.position] <= second[self.position]  # such reducers prefer the earlier of two NaNs
         earlier = [ordered.select(a, b) for a, b in zip(first, second, strict=True)]
         later = [ordered.select(b, a) for a, b in zip(first, second, strict=True)]
-        return elemental.call(self.instruction["body"], [*earlier, *later])
+        return self._call([*earlier, *later])
 
     def finish(self, evaluator: Evaluator, partial: Sequence[Value] | None) -> list[Value]:
         """The results, with the initial value counted once."""
@@ -115,6 +115,21 @@ class Monoid:
         for ranges in points:
             partial = self.step(evaluator, partial, index, ranges)
         return self.finish(evaluator, partial)
+
+    def _call(self, arguments: Sequence[Value]) -> list[Value]:
+        """The reducer. Without mask registers, LLVM packs the masks of several vectors into one for any logic on them.
+
+        So one that selects takes a register at a time, which halves the time of an argmax on Zen 3.
+        """
+        body, target = self.instruction["body"], arguments[0].builder.target
+        lanes, width = max(value.lanes for value in arguments), min(map(target.lanes, self.dtypes))
+        if self.position is None or target.has_mask_registers or target.is_gpu or lanes <= width or lanes % width:
+            return elemental.call(body, arguments)
+        pieces = (
+            elemental.call(body, [value.splat(lanes).shuffle(range(first, first + width)) for value in arguments])
+            for first in range(0, lanes, width)
+        )
+        return [Value.join(each) for each in zip(*pieces, strict=True)]
 
     def _inits(self, evaluator: Evaluator) -> list[Value]:
         inits = self.instruction.operands[len(self.dtypes) :]

@@ -19,6 +19,7 @@ from indexing.work import WorkDimensions
 
 _STRIP_BYTES = 1024  # a work group takes at least this much of each row, so that hardware prefetch gets going
 _MOST_STRIPS = 8
+_STEP_VECTORS = 4  # along the lanes: LLVM's shuffles wait for the carried total, so one vector a step took 17 cycles
 
 
 @dataclass(frozen=True)
@@ -57,12 +58,15 @@ def plan_scan(op: Instruction, config: Config) -> Scan:
     outer, inner = math.prod(op.dims[:axis]), math.prod(op.dims[axis + 1 :])
     wanted = -(-_MOST_STRIPS // outer)
     strips = max(1, min(wanted, inner * op.dtype.bytes // _STRIP_BYTES))
-    return Scan(op, outer, op.dims[axis], inner, config.lanes(op.dtype), strips)
+    lanes = config.lanes(op.dtype)
+    long = inner == 1 and 1 < lanes <= 16 and op.dims[axis] >= 4 * _STEP_VECTORS * lanes
+    return Scan(op, outer, op.dims[axis], inner, lanes * _STEP_VECTORS if long else lanes, strips)
 
 
 def emit_scan(kernel: KernelBuilder, scan: Scan, output: Buffer) -> None:
     elements = scan.length * scan.inner / scan.strips
-    with kernel.work_groups(scan.outer * scan.strips, elements * (6 if scan.inner == 1 else 2) / scan.lanes) as group:
+    cycles = elements / kernel.config.lanes(scan.op.dtype) * (6 if scan.inner == 1 else 2)
+    with kernel.work_groups(scan.outer * scan.strips, cycles) as group:
         outer, strip = delinearize(group, [scan.outer, scan.strips])
         if scan.inner == 1:
             _along_lanes(kernel, scan, output, outer)
@@ -82,11 +86,11 @@ def _along_lanes(kernel: KernelBuilder, scan: Scan, output: Buffer, outer: Expr)
             lower = value.shuffle([k // half * half - 1 if k & half else k for k in range(lanes)])
             upper = kernel.builder.constant([bool(k & half) for k in range(lanes)], PRED)
             value = upper.select(scan.combine(lower, value), value)
-        output.store(index, scan.combine(total.shuffle(range(lanes)), value))
+        output.store(index, scan.combine(total.shuffle([k % total.lanes for k in range(lanes)]), value))
         return [scan.combine(total, value.shuffle([lanes - 1] * total.lanes))]
 
     whole, rest = divmod(scan.length, scan.lanes)
-    carried = [kernel.value(init, ()).splat(scan.lanes)]
+    carried = [kernel.value(init, ()).splat(kernel.config.lanes(scan.op.dtype))]
     if whole:
         carried = kernel.fold(0, whole, carried, lambda k, values: step(k * scan.lanes, scan.lanes, values[0]))
     if rest:

@@ -25,6 +25,7 @@ _ISSUE_WIDTH = 2.8  # vector instructions in a cycle
 _LOOP_CYCLES = 0.5
 _LOAD_LATENCY, _FLOAT_LATENCY, _INTEGER_LATENCY = 7, 3, 1.5
 _SERIAL_SHARE = 0.75  # of the instructions of a long op such as `exp`: each waits for the one before
+_DIVIDER_SHARE = 0.45  # the same for a division or a root, whose cost stands for its slow issue
 _LONG_OP = 16  # instructions; it takes two registers of its own, and one more for each so many
 _WINDOW = 96  # waiting instructions among which the core finds work of later steps by itself
 _SPILL = 1.2  # instructions that are added for each one, if no value has a register
@@ -64,7 +65,7 @@ def body_of(space: Space, copies: int) -> Body:
             continue
         cost = 0 if op in loaded else op_cost(op)
         own = (_FLOAT_LATENCY if op.shapes[0].dtype.is_float else _INTEGER_LATENCY) * cost
-        own *= _SERIAL_SHARE if cost >= _LONG_OP else 1
+        own *= _SERIAL_SHARE if cost >= _LONG_OP else _DIVIDER_SHARE if op.opcode in ("divide", "sqrt", "rsqrt") else 1
         ready[op] = max((ready[operand] for operand in operands), default=_LOAD_LATENCY) + own
         uses.subtract(operands)
         live += 1 - sum(not uses[operand] for operand in set(operands))

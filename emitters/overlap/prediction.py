@@ -15,11 +15,10 @@ from emitters.plan import KernelPlan
 from emitters.target import Config
 from emitters.tiled.chain import Chain
 
-_CYCLES_A_SECOND = 3.2e9  # the clock that the model's rates were fitted with
 _CALL_CYCLES = 20
 
 
-def predicted_seconds(plan: KernelPlan, config: Config) -> float:
+def predicted_cycles(plan: KernelPlan, config: Config, inlined: bool = False) -> float:
     config, schedule, fusion = config.tuned(plan.tuning), plan.schedule, plan.fusion
     if isinstance(schedule, Chain):
         cycles = chain_loop(schedule, fusion, config).cycles(schedule.transfers, config)
@@ -27,7 +26,7 @@ def predicted_seconds(plan: KernelPlan, config: Config) -> float:
         cycles = sum(nest_loop(nest, fusion, config).cycles(nest.transfers, config) for nest in schedule)
     else:
         cycles = _from_work_groups(plan, config)
-    return (_CALL_CYCLES + cycles) / _CYCLES_A_SECOND
+    return cycles if inlined else _CALL_CYCLES + cycles
 
 
 def _from_work_groups(plan: KernelPlan, config: Config) -> float:

@@ -13,7 +13,9 @@ import importlib
 import os
 import signal
 import sys
+import threading
 from collections.abc import Sequence
+from contextlib import suppress
 from types import ModuleType
 from typing import NoReturn
 
@@ -26,7 +28,16 @@ BAD_INPUT = 2
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    argv = sys.argv[1:] if argv is None else argv
+    """With no `argv` it is the process's own command, and does not return if that leaves a call running."""
+    status = _run(sys.argv[1:] if argv is None else argv)
+    if argv is None and any(thread.daemon for thread in threading.enumerate()):
+        with suppress(OSError):
+            sys.stdout.flush()
+        os._exit(status)  # the call keeps MLIR's objects alive, and their library aborts if they outlive Python
+    return status
+
+
+def _run(argv: Sequence[str]) -> int:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "1")  # as JAX does, which is too late once jaxlib is loaded
     try:
         arguments = _parse(argv)

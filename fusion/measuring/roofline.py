@@ -1,8 +1,9 @@
-"""This machine's limits, measured with our own kernels: the FMA peak, and the bandwidth at each working set."""
+"""This machine's limits, measured with our own kernels: the clock, the FMA peak and the bandwidths."""
 
 from __future__ import annotations
 
 import ctypes
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
@@ -10,7 +11,7 @@ from functools import partial
 import numpy as np
 from mlir import ir
 
-from emitters.builder import Builder, new_context
+from emitters.builder import Builder, Value, new_context
 from emitters.builder.memory import Memory, memref_type
 from fusion.compiler import compile_module
 from fusion.measuring.costs import Cost
@@ -19,11 +20,12 @@ from fusion.options import Options
 from fusion.runtime.arrays import allocate
 from fusion.toolchain import compile_modules
 from hlo import ops
-from hlo.dtypes import F32, DType
+from hlo.dtypes import F32, S32, DType
 from hlo.ir import Computation, Instruction, Module
 from hlo.shape import Shape
 
 _CHAINS = 12  # more than the latency of an FMA times its ports, and few enough for 16 registers
+_MULTIPLY_CYCLES = 3  # the latency on x86 since Haswell and Zen; Arm's cores take 2 or 3
 _STEPS = 500_000
 _PROBE_SECONDS = 0.03
 _LEAST_BYTES, _MOST_BYTES = 16 << 10, 256 << 20
@@ -70,24 +72,33 @@ def _stream(size: int, reads: int, options: Options) -> float:
     return size / max(sum(timing.seconds for timing in kernel_timings(executable, inputs, _PROBE_SECONDS)), 1e-12)
 
 
+def clock(options: Options) -> float:
+    """A core's cycles a second, from a chain of integer multiplications."""
+    return _MULTIPLY_CYCLES * _step_rate(S32, 1, 1, lambda x: x * x, replace(options, threads=1))
+
+
 def _fma_peak(dtype: DType, options: Options) -> float:
+    lanes = options.config().target.lanes(dtype)
+    return 2 * _CHAINS * lanes * _step_rate(dtype, lanes, _CHAINS, lambda x: x.fma(x, x), options)
+
+
+def _step_rate(dtype: DType, lanes: int, count: int, step: Callable[[Value], Value], options: Options) -> float:
+    """The steps a second of a loop that carries `count` values in registers, summed over all threads at once."""
     config = options.config()
-    lanes = config.target.lanes(dtype)
     with new_context(), ir.Location.unknown():
         module = ir.Module.create()
-        builder = Builder(module, "peak", [memref_type(dtype, lanes * _CHAINS)], config)
-        memory = Memory(builder, builder.arguments[0], dtype, lanes * _CHAINS)
-        chains = [memory.load(number * lanes, lanes) for number in range(_CHAINS)]
-        ends = builder.fold(0, _STEPS, 1, chains, lambda _, sums: [x.fma(x, x) for x in sums])
-        for number, end in enumerate(ends):
+        builder = Builder(module, "probe", [memref_type(dtype, lanes * count)], config)
+        memory = Memory(builder, builder.arguments[0], dtype, lanes * count)
+        chains = [memory.load(number * lanes, lanes) for number in range(count)]
+        for number, end in enumerate(builder.fold(0, _STEPS, 1, chains, lambda _, values: list(map(step, values)))):
             memory.store(number * lanes, end)
         builder.finish()
         library = compile_modules([module], config)
-    run = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(library.address("peak"))
+    run = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(library.address("probe"))
 
     def rate(_: int) -> float:
-        zeros = np.zeros(lanes * _CHAINS, dtype.numpy)
-        return 2 * _STEPS * _CHAINS * lanes / best_seconds([partial(run, zeros.ctypes.data)], _PROBE_SECONDS)[0]
+        zeros = np.zeros(lanes * count, dtype.numpy)
+        return _STEPS / best_seconds([partial(run, zeros.ctypes.data)], _PROBE_SECONDS)[0]
 
     with ThreadPoolExecutor(options.threads) as pool:
         return sum(pool.map(rate, range(options.threads)))

@@ -29,5 +29,7 @@ def code_price(entry: Computation, target: Target) -> float:
 
 def _vectors(op: Instruction, target: Target) -> float:
     shape = op.shapes[0]
-    each = math.prod(range_sizes(op)) if op.kind == "reduction" else OPCODES[op.opcode].cost
+    each: float = OPCODES[op.opcode].cost
+    if op.kind == "reduction":  # the instructions for narrow operands, such as AMX's, may be many times as fast
+        each = math.prod(range_sizes(op)) * min(1, op.operands[0].dtype.bytes / 4) ** 4
     return shape.size * each / target.lanes(shape.dtype)

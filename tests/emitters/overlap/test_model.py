@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import pytest
 
 import fusion
-from emitters.overlap.prediction import predicted_seconds
+from emitters.overlap.prediction import predicted_cycles
 from fusion.compiler import plan
 from hlo.read import read_module
 
@@ -32,7 +32,7 @@ def test_auto_prefetches_only_where_the_hardware_falls_short(function, shape, pr
 @pytest.mark.parametrize("function", [jax.nn.gelu, jax.nn.softmax, lambda x: x @ x])
 def test_vectors_and_then_threads_are_predicted_to_gain(function):
     plans = [planned(function, (512, 512), variant=variant) for variant in ("scalar", "vector", "threads")]
-    scalar, vector, threads = (sum(predicted_seconds(k.plan, p.config) for k in p.kernels) for p in plans)
+    scalar, vector, threads = (sum(predicted_cycles(k.plan, p.config) for k in p.kernels) for p in plans)
     assert scalar > 3 * vector > 4.5 * threads > 0
 
 
