@@ -22,6 +22,8 @@ DENSE_STRIDE = 4
 _SMALL_BUFFER = 64
 # Stores are interleaved in registers only up to this many lanes: past it, the shuffles take too long to compile.
 _MOST_INTERLEAVED = 288
+# Where the target has no masked load, LLVM branches for each lane, and its time grows with their square.
+_MOST_BRANCHED = 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -149,6 +151,8 @@ class Buffer:
             return memory.load(at, length)
 
         def masked() -> list[Value]:
+            if length > _MOST_BRANCHED and not builder.target.masks_loads(memory.dtype):
+                return [self._clamped_run(at, length)]
             return [memory.load(at, length, indices.holds([Constraint(start + lane(length), 0, memory.size - 1)]))]
 
         if builder.target.has_mask_registers or length > memory.size:
@@ -156,6 +160,14 @@ class Buffer:
         whole = indices.holds([Constraint(start, 0, memory.size - length)])
         like = [builder.constant(0, memory.dtype, length)]
         return builder.branch(whole, like, lambda: [memory.load(at, length)], masked)[0]
+
+    def _clamped_run(self, start: Value, length: int) -> Value:
+        """Element by element, through the stack."""
+        memory, builder = self.memory, self.memory.builder
+        copy = Memory.on_stack(builder, memory.dtype, length)
+        with builder.loop(0, length) as k:
+            copy.store(k, memory.load((start + k).max(0).min(memory.size - 1)))
+        return copy.load(0, length)
 
 
 def _runs(offsets: list[int], gap: int) -> list[tuple[int, int]]:

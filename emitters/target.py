@@ -35,6 +35,10 @@ class Target:
         """Whether masked loads and stores of every element size are cheap."""
         return "avx512bw" in self.features
 
+    def masks_loads(self, dtype: DType) -> bool:
+        """Whether a masked load of this type is one instruction for each register."""
+        return "avx512bw" in self.features or ("avx" in self.features and dtype.bytes >= 4)
+
     def lanes(self, dtype: DType) -> int:
         """How many elements one register holds. Narrow floats are computed as f32."""
         return self.vector_bytes // (4 if dtype.is_narrow_float else dtype.bytes)

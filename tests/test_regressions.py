@@ -86,3 +86,12 @@ def test_a_cold_select_reads_only_its_operand(scalar):
     first, second, third = (given(scalar, "small", seed) for seed in range(3))
     chosen = op("compare", "pred[]", first, second, direction="GE", total_order=False)
     check([op("select", scalar, chosen, third, first)], Setup())
+
+
+def test_a_long_run_of_bytes_at_an_edge_takes_no_branch_for_each_lane():
+    numbers = {"window_dimensions": (33,), "window_strides": (3,), "base_dilations": (1,), "window_dilations": (1,)}
+    numbers |= {"padding": ((16, 16),), "body": body("pred[] pred[]", "and")}
+    windows = op("reduce_window", "pred[683]", given("pred[2048]"), constant("pred[]", True), **numbers)
+    module, config = Module("main", computation_of([windows])[0]), Options(target="avx2").config()
+    assert "maskedload" not in Planned.of(module, plan_module(module, config), config).kernel_text(0)
+    check([windows], Setup())

@@ -38,7 +38,7 @@ class Memory:
 
     @staticmethod
     def on_stack(builder: Builder, dtype: DType, size: int) -> Memory:
-        """Scratch that belongs to one thread. Ask for it outside any loop but the one over work groups."""
+        """Scratch that belongs to one thread. Every iteration of the loops around it gets the same memory."""
         attributes = {
             "alignment": builder.attribute(f"{CACHE_LINE} : i64"),
             "operandSegmentSizes": builder.attribute("array<i32: 0, 0>"),
