@@ -23,6 +23,7 @@ _GATHERED_LANE = 4
 _EXTRA_STREAM = 0.25  # each further row that one step touches competes for cache sets and prefetchers
 _FAR_ACCESS = 6  # more for each cache line that a step leaves mostly unused, in an array beyond the L1 cache
 _MOST_ACCESS = 1024  # for one load or store in a body, beyond which each costs dearly: 3,600 took LLVM ten seconds
+_ACCUMULATOR_CODE = 10  # instructions that start one, merge its partial sums and fold its lanes
 _CODE_SIZE = 2  # of each instruction in the body, so that short nests stay small and compile fast
 
 
@@ -50,12 +51,12 @@ def nest_cost(space: Space, axes: Sequence[Axis], width: int, config: Config, re
         return -(-math.prod(axis.tile for axis in tiled[used[0] :]) // width) if used else 1
 
     total = sum(cost * runs(variables) * registers(variables) for variables, cost in space.work)
-    accesses = 0.0
+    overhead = 0.0  # instructions, besides the body's arithmetic
     for stream in space.streams:
         cost = _access_cost(stream, tiled, unrolled, loops, width, target)
         total += stream.weight * cost * runs(stream.offset.variables)
         code = cost * math.prod(axis.steps for axis in unrolled if axis.variable in stream.offset.variables)
-        accesses += code
+        overhead += code
         total += max(0, code - _MOST_ACCESS) * _MOST_ACCESS
     total += _LOOP_OVERHEAD * steps
     lanes = math.prod(axis.tile for axis in tiled)
@@ -69,12 +70,13 @@ def nest_cost(space: Space, axes: Sequence[Axis], width: int, config: Config, re
         folding = -(-lanes // width) + 3 * max(lanes / width, math.log2(min(across, width))) * (across > 1)
         total = max(total, _ACCUMULATOR_LATENCY * steps) + outputs * (folding + _ACCUMULATOR_LATENCY)
         accumulators = copies * sum(len(write.value.shapes) for write in space.writes if write.ranges is not None)
+        overhead += _ACCUMULATOR_CODE * accumulators
         total += 2 * steps * max(0, accumulators - target.vector_registers * 3 // 4)
     else:
         total *= LEAST_GAIN ** math.log2(-(-lanes // width))
     ragged = math.prod(1 + bool(axis.size % axis.tile) for axis in tiled)
     price = INSTRUCTIONS_PER_CYCLE * config.code_price
-    return total + ((_CODE_SIZE + price) * space.live * copies + price * accesses) * ragged / repeats
+    return total + ((_CODE_SIZE + price) * space.live * copies + price * overhead) * ragged / repeats
 
 
 def _access_cost(

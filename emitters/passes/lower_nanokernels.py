@@ -51,11 +51,19 @@ class _Nanokernel:
         if level == len(loops):
             return self._step(a_at, b_at, sums)
         size, a_stride, b_stride = loops[level]
+        trips = size.max(1) if isinstance(size, Value) else size
+        if isinstance(b_stride, int) and b_stride > 0:  # B's offset is the counter, and so no step multiplies
+
+            def advance(b: Value, carried: list[Value]) -> list[Value]:
+                *totals, a = carried
+                return [*self._loop(level + 1, a, b, totals), a + a_stride]
+
+            return self.builder.fold(b_at, b_at + trips * b_stride, b_stride, [*sums, a_at], advance)[:-1]
 
         def body(k: Value, carried: list[Value]) -> list[Value]:
             return self._loop(level + 1, a_at + k * a_stride, b_at + k * b_stride, carried)
 
-        return self.builder.fold(0, size.max(1) if isinstance(size, Value) else size, 1, sums, body)
+        return self.builder.fold(0, trips, 1, sums, body)
 
     def _step(self, a_at: Value, b_at: Value, sums: list[Value]) -> list[Value]:
         """Each operand is loaded just before its first use, so the one that is not held needs only one register."""

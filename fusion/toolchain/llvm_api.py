@@ -7,6 +7,7 @@ serialises every call. These calls take any pipeline, release the GIL, and are s
 from __future__ import annotations
 
 import ctypes
+import platform
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -118,6 +119,9 @@ _SETTINGS = (
 )
 
 
+# Strength reduction takes an eighth of a compile. With x86's scaled addresses it gained 1% on Zen 3, and Arm has none.
+_X86_SETTINGS = (b"-disable-lsr",)
+
 _LOADING = threading.Lock()
 
 
@@ -147,7 +151,7 @@ def _load() -> Any:
                 getattr(library, f"LLVMInitialize{backend}{part}")()
     except (OSError, AttributeError) as error:
         raise FusionError(f"this build of the MLIR bindings does not expose LLVM's C API: {error}") from None
-    settings = (b"fusion", *_SETTINGS)
+    settings = (b"fusion", *_SETTINGS, *(_X86_SETTINGS if platform.machine() == "x86_64" else ()))
     library.LLVMParseCommandLineOptions(len(settings), (c_char_p * len(settings))(*settings), None)
     return library
 
