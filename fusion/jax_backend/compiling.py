@@ -43,7 +43,7 @@ class Outcome:
 
 
 def compile_request(request: Request) -> Any:
-    start, options = time.perf_counter(), Options.resolve()
+    start, options = time.perf_counter(), Options.resolve(strict_ieee=request.keeps_subnormals or None)
     if options.target in GPU_TARGET_NAMES:
         raise FusionError(f"under JAX the target must be a CPU, but FUSION_TARGET is {options.target}")
     with request.module.context, ir.Location.unknown():

@@ -2,22 +2,29 @@
 
 from __future__ import annotations
 
+import inspect
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
 
-OLDEST_TESTED, NEWEST_TESTED = (0, 10, 2), (0, 12, 1)
+from hlo.errors import FusionError
+
+OLDEST_TESTED, NEWEST_TESTED = (0, 10, 2), (0, 12, 2)
+_COMPILE_PARAMETERS = ("computation", "compile_options", "host_callbacks", "executable_devices")
 
 
 def version_complaint(version: str) -> str | None:
     """Why the backend does not start under this version of jax. A patch release is taken on trust."""
     numbers = tuple(int(number) for number in re.findall(r"\d+", version)[:3])
-    if numbers >= OLDEST_TESTED and numbers[:2] <= NEWEST_TESTED[:2]:
-        return None
+    return None if numbers >= OLDEST_TESTED and numbers[:2] <= NEWEST_TESTED[:2] else _advice(version)
+
+
+def _advice(version: str) -> str:
     oldest, newest = (".".join(map(str, tested)) for tested in (OLDEST_TESTED, NEWEST_TESTED))
     return (
         f"hlo-fusion relies on internals of jax and is tested with jax {oldest} to {newest}, "
@@ -66,6 +73,11 @@ class Request:
     def spans_processes(self) -> bool:
         return len({device.process_index for device in self.devices}) > 1
 
+    @property
+    def keeps_subnormals(self) -> bool:
+        """Whether `jax_cpu_flush_subnormals` is off. It is new in jax 0.12.2."""
+        return not getattr(jax.config, "jax_cpu_flush_subnormals", True)
+
     def compile(self, module: Any, options: Any = None) -> Any:
         """Compile with XLA, past JAX's persistent cache, whose keys do not tell two CPU clients apart."""
         from jax._src import compiler
@@ -79,24 +91,17 @@ def intercept_compiles(client: Any, compile_: Callable[[Request], Any]) -> None:
     from jax._src import compiler
 
     stock = getattr(compiler.compile_or_get_cached, "stock", compiler.compile_or_get_cached)
+    signature = inspect.signature(stock)  # the order of the parameters changes between patch releases
 
-    def compile_or_get_cached(
-        backend: Any,
-        computation: Any,
-        devices: Any,
-        compile_options: Any,
-        host_callbacks: Any,
-        executable_devices: Any,
-        *more: Any,
-        **keywords: Any,
-    ) -> Any:
-        def unchanged() -> Any:
-            arguments = (backend, computation, devices, compile_options, host_callbacks, executable_devices)
-            return stock(*arguments, *more, **keywords)
-
+    def compile_or_get_cached(backend: Any, *arguments: Any, **keywords: Any) -> Any:
+        unchanged = partial(stock, backend, *arguments, **keywords)
         if backend is not client:
             return unchanged()
-        return compile_(Request(backend, computation, compile_options, host_callbacks, executable_devices, unchanged))
+        given = signature.bind(backend, *arguments, **keywords).arguments
+        if missing := [name for name in _COMPILE_PARAMETERS if name not in given]:
+            raise FusionError(f"jax no longer passes {missing[0]} to its compiler. {_advice(jax.__version__)}")
+        module, options, host_callbacks, devices = (given[name] for name in _COMPILE_PARAMETERS)
+        return compile_(Request(backend, module, options, host_callbacks, devices, unchanged))
 
     compile_or_get_cached.stock = stock  # type: ignore[attr-defined]
     compiler.compile_or_get_cached = compile_or_get_cached

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,7 +15,7 @@ from hlo import dtypes, ops
 from hlo.dtypes import DType
 from hlo.errors import UnsupportedError
 from hlo.ir import Instruction
-from hlo.passes.expand import batch_norm, binary_powers, bits, random
+from hlo.passes.expand import batch_norm, binary_powers, bits, compressed, random
 from hlo.read.attributes import flatten, unflatten
 from hlo.read.errors import NeedsLoweringError
 from hlo.read.scope import Handler, Op, Value
@@ -215,7 +216,7 @@ def _holding(lhs: DType, rhs: DType, result: DType) -> DType:
 def _dot_general(op: Op) -> Instruction:
     numbers = op.get("dot_dimension_numbers", decode=_DOT).values()
     attributes = dict(zip(("lhs_batch", "rhs_batch", "lhs_contracting", "rhs_contracting"), numbers, strict=True))
-    operands, dtype = op.operands, op.shape.dtype
+    operands, dtype = [_uncompressed(op, side) for side in range(2)], op.shape.dtype
     if algorithm := dict(re.findall(r"(\w+) = (\w+)", op.get("algorithm", ""))):
         # An algorithm of several products approximates the full-precision product, so that one serves.
         if algorithm["num_primitive_operations"] == "1":
@@ -224,6 +225,32 @@ def _dot_general(op: Op) -> Instruction:
         if algorithm["accumulation_type"] == "f64" and dtype.is_float:
             dtype = dtypes.F64
     return _product(op, "dot", operands, dtype, **attributes)
+
+
+def _uncompressed(op: Op, side: int) -> Instruction:
+    """An operand of a dot, with its block scales applied and then its sparsity undone."""
+    operand = op.operands[side]
+    if scaling := _side_config(op, "block_scaling_config", side):
+        layout = [scaling.get(name) for name in ("block_sizes", "strides", "steps")]
+        spread = {
+            name: compressed.per_element(op.operands[scaling[name]], operand.dims, *layout)
+            for name in ("scale_idx", "zero_idx")
+            if name in scaling
+        }
+        operand = compressed.scaled(operand, spread["scale_idx"], spread.get("zero_idx"), op.shape.dtype)
+    if sparsity := _side_config(op, "sparsity_config", side):
+        if sparsity["num_non_zero"] != 1:
+            raise UnsupportedError("its sparsity keeps more than one element of a group")
+        slots = op.operands[sparsity["idx"]]
+        operand = compressed.dense(operand, slots, sparsity["dimension"], sparsity["block_size"], sparsity["stride"])
+    return operand
+
+
+def _side_config(op: Op, name: str, side: int) -> dict[str, Any]:
+    """The fields for one operand in an attribute such as `<lhs = <scale_idx = 2, steps = [0, 2]>>`."""
+    found = re.search(rf"{('lhs', 'rhs')[side]} = <([^>]*)>", op.get(name, ""))
+    fields = re.findall(r"(\w+) = (\[.*?\]|-?\d+)", found[1]) if found else ()
+    return {field: json.loads(value) for field, value in fields}
 
 
 def _rounded(operand: Instruction, precision: str) -> Instruction:

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax._src import compiler
 from jax.experimental import checkify, serialize_executable
 
 import fusion.jax_backend
@@ -81,6 +82,34 @@ def test_an_untested_jax_gets_a_message(monkeypatch):
     monkeypatch.setattr(jax, "__version__", "0.99.0")
     with pytest.raises(FusionError, match=r"this is jax 0\.99\.0"):
         fusion.jax_backend._make_client()
+
+
+def test_the_arguments_of_jaxs_compiler_are_found_by_name(monkeypatch):
+    def reordered(backend, added, executable_devices, computation, host_callbacks, compile_options): ...
+
+    def renamed(backend, module, compile_options, host_callbacks, executable_devices): ...
+
+    client = object()
+    monkeypatch.setattr(compiler, "compile_or_get_cached", reordered)
+    private.intercept_compiles(client, lambda request: request)
+    request = compiler.compile_or_get_cached(client, 0, "devices", "module", "callbacks", compile_options="options")
+    assert (request.devices, request.module, request.options) == ("devices", "module", "options")
+
+    monkeypatch.setattr(compiler, "compile_or_get_cached", renamed)
+    private.intercept_compiles(client, lambda request: request)
+    with pytest.raises(FusionError, match=r"no longer passes computation.*Install jax=="):
+        compiler.compile_or_get_cached(client, "module", "options", "callbacks", "devices")
+
+
+@pytest.mark.skipif(not hasattr(jax.config, "jax_cpu_flush_subnormals"), reason="the option is new in jax 0.12.2")
+def test_jaxs_option_to_keep_subnormals_is_honoured(compiled):
+    tiny = np.full(40, 1e-40, np.float32)
+    jax.config.update("jax_cpu_flush_subnormals", False)
+    try:
+        run, args = compiled(lambda x: x * 3, tiny)
+        np.testing.assert_array_equal(np.asarray(run(*args)).view(np.int32), 3 * tiny.view(np.int32))
+    finally:
+        jax.config.update("jax_cpu_flush_subnormals", True)
 
 
 def test_a_gpu_target_is_refused(compiled, monkeypatch):
