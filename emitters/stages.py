@@ -49,7 +49,7 @@ def stage_loads(stage: Stage) -> list[tuple[Instruction, Index]]:
     """Each input with each index that it is read at, in terms of the results' `identity_index`."""
     if stage not in _loads:
         writes, _ = stage_writes(stage, identity_index(stage.hero.dims))
-        _loads[stage] = list(trace([(w.value, w.index, w.ranges) for w in writes], stage.stored).loads)
+        _loads[stage] = list(trace([each for w in writes for each in w.evaluations], stage.stored).loads)
     return _loads[stage]
 
 

@@ -97,7 +97,7 @@ def _nest_maps(
             write.value,
             *(t for w in nest.writes for t in w.targets),
         }
-        for array, index in trace([(write.value, write.index, write.ranges)], stored).loads:
+        for array, index in trace(write.evaluations, stored).loads:
             yield _read(array, substitute(index, point), dims, extents, constraints)
 
 

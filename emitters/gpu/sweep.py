@@ -140,7 +140,7 @@ def _unroll(fusion: Fusion, dims: tuple[int, ...], writes: Sequence[Write], conf
     size = math.prod(dims)
     if size < _LEAST_UNROLLED:
         return 1
-    found = trace([(write.value, write.index, write.ranges) for write in writes], set(fusion.inputs))
+    found = trace([each for write in writes for each in write.evaluations], set(fusion.inputs))
     streams = [*found.loads, *((target, write.at) for write in writes for target in write.targets)]
     unroll = widest_unroll((array.dtype for array, _ in streams if array.shape.size > 1), found.size, config)
     while unroll > 1:

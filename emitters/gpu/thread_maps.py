@@ -43,7 +43,7 @@ class GpuSchedule(ABC):
                     stores = IndexingMap.of(dims, write.at, extents, storing or constraints)
                     found.append(WorkMap(target, True, stores))
             stored = {*fusion.inputs, *fusion.results} - {*write.targets}
-            for array, index in trace([(write.value, write.index, write.ranges)], stored).loads:
+            for array, index in trace(write.evaluations, stored).loads:
                 if array in fusion.inputs:
                     inside = [below(expr, size) for expr, size in zip(index, array.dims, strict=True)]
                     found.append(WorkMap(array, False, IndexingMap.of(dims, index, extents, [*constraints, *inside])))

@@ -9,7 +9,7 @@ from itertools import pairwise
 
 from emitters.overlap.windows import Transfers
 from hlo.ir import Instruction
-from indexing.expr import Expr, Index, Variable, substitute
+from indexing.expr import Expr, Index, RuntimeValue, Variable, substitute
 from indexing.work import WorkDimensions
 
 
@@ -26,6 +26,12 @@ class Write:
     targets: tuple[Instruction, ...]
     at: Index
     ranges: Index | None = None
+
+    @property
+    def evaluations(self) -> list[tuple[Instruction, Index, Index | None]]:
+        """What a point evaluates, as `trace` takes it: the value, and the dynamic starts that say where it goes."""
+        starts = (atom for expr in self.at for atom in expr.atoms() if isinstance(atom, RuntimeValue))
+        return [(self.value, self.index, self.ranges), *((start.source, start.index, None) for start in starts)]
 
     def substitute(self, values: Mapping[Variable, Expr]) -> Write:
         index = substitute(self.index, values)

@@ -106,7 +106,7 @@ def iteration_space(
     stored: Container[Instruction],
     shape_of: Callable[[Instruction], Shape],
 ) -> Space:
-    found = trace([(write.value, write.index, write.ranges) for write in writes], stored)
+    found = trace([each for write in writes for each in write.evaluations], stored)
     streams = [
         Stream(op, offset_in(shape_of(op), index), shape_of(op), weight, False)
         for (op, index), weight in found.loads.items()

@@ -42,7 +42,7 @@ def nest_accesses(nest: Nest, fusion: Fusion) -> list[Access]:
         spans[axis.variable] = Span(block * extent, extent, axis.size)
     own = {value for write in nest.writes for value in (write.value, *write.targets)}
     stored = {*fusion.inputs, *(result for result in fusion.results if result not in own)}
-    loads = trace([(write.value, write.index, write.ranges) for write in nest.writes], stored).loads
+    loads = trace([each for write in nest.writes for each in write.evaluations], stored).loads
     rare = {array for (array, _), weight in loads.items() if weight < _LEAST_WEIGHT}
     stored -= rare
     reads = [access_of(fusion, array, index, spans, False) for array, index in loads if array in stored]

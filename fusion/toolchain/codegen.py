@@ -12,7 +12,7 @@ from functools import cache
 from mlir import ir
 
 from emitters.target import Target
-from fusion.toolchain.llvm_api import api, handle, run_mlir
+from fusion.toolchain.llvm_api import Ref, api, functions_of, handle, instructions_of, run_mlir
 from fusion.toolchain.odd_vectors import pad_odd_vectors
 from fusion.toolchain.targets import is_x86
 from hlo.errors import FusionError
@@ -83,6 +83,8 @@ class LlvmModule:
         if error:
             raise FusionError(f"LLVM's passes failed: {llvm.LLVMGetErrorMessage(error).decode()}")
         pad_odd_vectors(self._module, self._target)
+        if not self._effort.level:
+            _keep_loads_whole(self._module)
 
     def text(self) -> str:
         return _take_message(api().LLVMPrintModuleToString(self._module))
@@ -110,6 +112,14 @@ class LlvmModule:
         contents = ctypes.string_at(llvm.LLVMGetBufferStart(buffer), llvm.LLVMGetBufferSize(buffer))
         llvm.LLVMDisposeMemoryBuffer(buffer)
         return contents
+
+
+def _keep_loads_whole(module: Ref) -> None:
+    """At level 0, LLVM 22 can abort when it narrows one load twice. It never narrows a volatile one."""
+    llvm = api()
+    for function in functions_of(module):
+        for load in filter(llvm.LLVMIsALoadInst, instructions_of(function)):
+            llvm.LLVMSetVolatile(load, True)
 
 
 @cache
@@ -144,9 +154,11 @@ def _new_machine(target: Target, level: int) -> int:
     if llvm.LLVMGetTargetFromTriple(triple, ctypes.byref(backend), ctypes.byref(message)):
         raise FusionError(f"LLVM cannot compile for {target.triple}: {_take_message(message)}")
     baseline = b"x86-64" if is_x86(target) else b"generic"
-    features = ",".join("+" + feature for feature in sorted(target.features)).encode()
+    features = ["+" + feature for feature in sorted(target.features)]
+    if "avx512bw" in target.features:  # with this tuning of Intel's chips, LLVM 22 splits some byte shuffles for ever
+        features.append("-fast-variable-crosslane-shuffle")
     return llvm.LLVMCreateTargetMachine(
-        backend, triple, baseline, features, level, _POSITION_INDEPENDENT, _SMALL_CODE_MODEL
+        backend, triple, baseline, ",".join(features).encode(), level, _POSITION_INDEPENDENT, _SMALL_CODE_MODEL
     )
 
 

@@ -92,6 +92,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "LLVMPositionBuilderBefore": (None, _REF, _REF),
     "LLVMReplaceAllUsesWith": (None, _REF, _REF),
     "LLVMSetOperand": (None, _REF, c_uint, _REF),
+    "LLVMSetVolatile": (None, _REF, c_int),
     "LLVMVectorType": (_REF, _REF, c_uint),
 }
 
@@ -171,6 +172,16 @@ def chain(first: Ref | None, following: Callable[[Ref], Ref | None]) -> Iterator
     while first:
         yield first
         first = following(first)
+
+
+def instructions_of(function: Ref) -> Iterator[Ref]:
+    llvm = api()
+    for block in chain(llvm.LLVMGetFirstBasicBlock(function), llvm.LLVMGetNextBasicBlock):
+        yield from chain(llvm.LLVMGetFirstInstruction(block), llvm.LLVMGetNextInstruction)
+
+
+def functions_of(module: Ref) -> Iterator[Ref]:
+    return chain(api().LLVMGetFirstFunction(module), api().LLVMGetNextFunction)
 
 
 def array(items: Sequence[Ref]) -> object:

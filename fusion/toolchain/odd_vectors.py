@@ -11,7 +11,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from emitters.target import Target
-from fusion.toolchain.llvm_api import Ref, api, array, call_intrinsic, chain
+from fusion.toolchain.llvm_api import Ref, api, array, call_intrinsic, chain, functions_of, instructions_of
 from fusion.toolchain.targets import is_x86
 from indexing.rounding import power_of_two_above
 
@@ -23,7 +23,7 @@ def pad_odd_vectors(module: Ref, target: Target) -> None:
     x86_bits = 512 if widest else 256 if "avx" in target.features else 128
     padder = _Padder(module, api().LLVMGetModuleContext(module), x86_bits if is_x86(target) else 0)
     try:
-        for function in chain(api().LLVMGetFirstFunction(module), api().LLVMGetNextFunction):
+        for function in functions_of(module):
             padder.pad(function)
     finally:
         api().LLVMDisposeBuilder(padder.builder)
@@ -45,11 +45,7 @@ class _Padder:
 
     def pad(self, function: Ref) -> None:
         llvm, self._odd = self.llvm, []
-        blocks = chain(llvm.LLVMGetFirstBasicBlock(function), llvm.LLVMGetNextBasicBlock)
-        every = (
-            op for block in blocks for op in chain(llvm.LLVMGetFirstInstruction(block), llvm.LLVMGetNextInstruction)
-        )
-        for op, lanes in [(op, lanes) for op in every if (lanes := self._lanes(op))]:
+        for op, lanes in [(op, lanes) for op in instructions_of(function) if (lanes := self._lanes(op))]:
             if llvm.LLVMIsAShuffleVectorInst(op):
                 if _is_odd(lanes) or _is_odd(self._lanes(llvm.LLVMGetOperand(op, 0))):
                     self._replace(op, self._shuffle(op, lanes), lanes)

@@ -15,6 +15,7 @@ from fusion.options import VARIANT_NAMES
 from hlo.dtypes import BY_NAME
 from tools.differential.campaign import BATCH, Campaign
 from tools.differential.generate import STEPS, Focus
+from tools.differential.harness import OTHER_TARGETS
 
 
 def main() -> int:
@@ -28,12 +29,13 @@ def main() -> int:
     parser.add_argument("--types", nargs="+", choices=BY_NAME, default=(), help="favour these element types")
     parser.add_argument("--elements", type=int, default=0, help="about how large every graph's arrays are")
     parser.add_argument("--variant", choices=VARIANT_NAMES, default="", help="compile with only this variant")
+    parser.add_argument("--also-for", choices=OTHER_TARGETS, default="", help="compile each module for this target too")
     parser.add_argument("--interpreter", type=float, default=1, help="the share of small graphs to interpret as well")
     parser.add_argument("--xla", type=float, default=0.1, help="the share of graphs to run on XLA as well")
     parser.add_argument("--disputes", action="store_true", help="print the graphs on which an oracle differs")
     parser.add_argument("--no-shrink", action="store_true", help="report a failure without shrinking it")
     given = parser.parse_args()
-    focus = Focus(tuple(given.steps), tuple(given.types), given.elements, given.variant)
+    focus = Focus(tuple(given.steps), tuple(given.types), given.elements, given.variant, given.also_for)
     campaign = Campaign(
         focus, {"interpreter": given.interpreter, "xla": given.xla}, given.disputes, not given.no_shrink
     )

@@ -28,7 +28,8 @@ BATCH = 4  # graphs in one module, which share the fixed cost of a compile
 
 def draw_module(seed: int, focus: Focus) -> tuple[list[Results], Setup, Model]:
     setup = Setup.draw(random.Random(seed))
-    setup, model = replace(setup, variant=focus.variant or setup.variant), Model(setup.strict_ieee)
+    setup = replace(setup, variant=focus.variant or setup.variant, also_for=focus.also_for or setup.also_for)
+    model = Model(setup.strict_ieee)
     return [draw_graph(f"{seed} {number}", model, focus) for number in range(BATCH)], setup, model
 
 

@@ -28,6 +28,7 @@ from tools.differential.expanded import imported, with_expansions
 from tools.differential.model import Model, Value, difference
 
 _LIBC = ctypes.CDLL(None)
+OTHER_TARGETS = ("avx512", "neon", "amx")  # compiled, and not run
 _UNWRITTEN = 0xA5
 _THREADED_ELEMENTS = 2000  # an estimate of the smallest array whose kernel may have several work groups
 
@@ -83,7 +84,7 @@ class Setup:
             donate=rng.random() < 0.2,
             as_text=rng.random() < 0.15,
             other_threads=rng.choice((0, 0, 0, 0, 1, 5)),
-            also_for=rng.choice(("",) * 33 + ("avx512", "neon", "amx")),
+            also_for=rng.choice(("",) * 33 + OTHER_TARGETS),
         )
 
     def options(self) -> Options:

@@ -41,12 +41,13 @@ STEPS = {step.__name__.rstrip("_"): step for family in _FAMILIES for step in fam
 
 @dataclass(frozen=True)
 class Focus:
-    """The steps and types to draw from, about how many elements, and the variant. By default each is drawn."""
+    """Steps and types to draw from, about how many elements, the variant and a second target. Else each is drawn."""
 
     steps: tuple[str, ...] = ()
     types: tuple[str, ...] = ()
     elements: int = 0
     variant: str = ""
+    also_for: str = ""
 
 
 def draw_graph(seed: str, model: Model, focus: Focus) -> tuple[Instruction, ...]:

@@ -75,7 +75,10 @@ def elementwise(op: Instruction, operands: Sequence[Value], strict: bool) -> Val
     if opcode == "is_finite":
         return Value(np.isfinite(wide(operands[0].exact)))
     if opcode == "convert" and not (source.is_float and op.dtype.is_float):
-        return Value(_convert(operands[0].exact, source, op.dtype))
+        converted = _convert(operands[0].exact, source, op.dtype)
+        if not strict:
+            refuse_subnormals(converted)
+        return Value(converted)
     if opcode == "complex":
         return Value(np.stack([operand.exact for operand in operands], -1).view(op.dtype.numpy)[..., 0])
     if source.is_complex:

@@ -67,8 +67,9 @@ def fold(op: Instruction, operands: Sequence[Value], call: Call, strict: bool) -
         steps = np.minimum(steps, CHAIN)
     carried = run_with(np.add, [value.bounds for value in data])
     error = np.where(whole & (size <= form.whole), 0, steps * form.eps * (size + carried) + carried + 1e-300)
-    if op.opcode != "scatter" and (np.signbit(x[0].real) & (x[0].real == 0)).any():
-        error = error + 1e-300 * ((steps <= 2) & (result.real == 0))  # a lone -0 need not be added to the initial 0
+    for part in (np.real, np.imag):  # a lone -0 need not be added to the initial 0
+        if op.opcode != "scatter" and (np.signbit(part(x[0])) & (part(x[0]) == 0)).any():
+            error = error + 1e-300 * ((steps <= 2) & (part(result) == 0))
     return [rounded(result, dtype, np.where(size + error < form.largest, error, np.inf))]
 
 
