@@ -17,6 +17,7 @@ from hlo.passes.simplify.movement import constant_starts, same_splat, slice_at
 
 # An estimate: up to this size, copying the operand costs less than an in-place kernel that nothing fuses with.
 _MAX_CONCATENATED_UPDATE = 64
+_MAX_SELECTED_UPDATE = 8  # elements, which one or two registers hold
 
 
 def _dynamic_slice(op: Instruction, _: Graph) -> Outcome:
@@ -43,7 +44,7 @@ def _dynamic_update_slice(op: Instruction, _: Graph) -> Outcome:
         return source
     starts = [start for start in constant_starts(indices, op.dims, update.dims) if start is not None]
     if len(starts) < len(indices):
-        return None
+        return _selected_update(op)
     if (fill := ops.splat_value(source)) is not None:
         high = tuple(n - start - w for n, start, w in zip(op.dims, starts, update.dims, strict=True))
         attributes = {"low": tuple(starts), "high": high, "interior": (0,) * len(starts)}
@@ -54,6 +55,17 @@ def _dynamic_update_slice(op: Instruction, _: Graph) -> Outcome:
     axis, start = axes[0], starts[axes[0]]
     after = ops.slice_along(source, axis, start + update.dims[axis], op.dims[axis])
     return ops.concatenate([ops.slice_along(source, axis, 0, start), update, after], axis)
+
+
+def _selected_update(op: Instruction) -> Instruction | None:
+    """One element of a short vector is set by a select, since a load of the whole would wait for a store of one."""
+    source, update, *indices = op.operands
+    if update.dims != (1,) or op.shape.size > _MAX_SELECTED_UPDATE or indices[0].dtype.bits < 8:
+        return None
+    first, last = (ops.constant(bound, indices[0].dtype) for bound in (0, op.shape.size - 1))
+    start = ops.broadcast(ops.elementwise("clamp", first, indices[0], last), op.dims, ())
+    chosen = ops.compare("EQ", ops.iota(start.shape, 0), start)
+    return ops.elementwise("select", chosen, ops.broadcast(ops.reshape(update, ()), op.dims, ()), source)
 
 
 def _window_starts(indices: Instruction, dimensions: Sequence[int], rank: int) -> list[Instruction]:

@@ -197,3 +197,16 @@ def test_a_fusion_keeps_only_its_used_results():
 def test_each_stage_can_be_seen():
     names = [name for name, _ in stages(read_module(jax.jit(jnp.exp).lower(X)))]
     assert names.index("inline") < names.index("simplify") and names[-1] == "form_fmas"
+
+
+@pytest.mark.parametrize("start", [np.int32(-5), np.int32(3), np.int32(7), np.int8(100), np.uint32(2**31 + 1)])
+def test_one_element_of_a_short_vector_is_set_by_a_select(start):
+    def function(x, start):
+        return lax.dynamic_update_slice(x, jnp.float32([-1]), (start,), allow_negative_indices=False)
+
+    short, long = np.arange(7, dtype=np.float32), np.arange(70, dtype=np.float32)
+    computation = optimized(function, short, start)
+    assert work(computation).split()[-1] == "select"
+    assert work(optimized(function, long, start)) == "dynamic_update_slice"
+    (result,) = evaluate(computation, short, start)
+    np.testing.assert_array_equal(result, np.where(short == np.clip(int(start), 0, 6), -1, short))

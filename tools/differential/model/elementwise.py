@@ -187,6 +187,8 @@ def _float(op: Instruction, operands: Sequence[Value], strict: bool) -> Value:
     if opcode in _APPROXIMATE:
         eps = format_of(F64 if dtype is F64 else F32).eps
         size = np.abs(result) + (opcode in ("lgamma", "digamma"))  # these cancel near their zeros
+        if opcode == "digamma":  # the terms of its reflection are this large, as docs/numerics.md says
+            size = np.maximum(size, np.log1p(np.maximum(-x[0], 0)))
         ulps = 1000 if opcode in _SCIPY and dtype is F64 else _ULPS
         error = np.where(finite, ulps * eps * size + 1e-300, 0)
         if opcode in ("lgamma", "digamma"):  # libraries differ at the poles
