@@ -1,5 +1,7 @@
 """Faults that the differential tester or a review found, each shrunk to a few ops. See docs/testing.md."""
 
+import math
+
 import pytest
 
 from fusion.compiler import Planned
@@ -153,3 +155,14 @@ def test_a_padded_shuffle_of_bytes_compiles_for_intels_avx512():
     padding = {"low": (12, -1, 0, 1), "high": (3, 2, 0, 2), "interior": (1, 1, 0, 1)}
     padded = op("pad", "u8[44,6,12,10]", given("u8[15,3,12,4]"), constant("u8[]", 255), **padding)
     check([op("add", "u8[44,6,12,10]", padded, padded)], Setup(variant="double_buffer", also_for="amx"))
+
+
+@pytest.mark.parametrize("rows, columns, block", [(64, 96, 16), (7, 90, 3), (64, 97, 4)])
+def test_a_scalar_product_folds_a_block_of_sums_at_once(rows, columns, block):
+    numbers = {"lhs_batch": (), "rhs_batch": (), "lhs_contracting": (1,), "rhs_contracting": (0,)}
+    product = op("dot", f"f32[{rows},{columns}]", given(f"f32[{rows},40]"), given(f"f32[40,{columns}]"), **numbers)
+    module, config = Module("main", computation_of([product])[0]), Options(variant="scalar").config()
+    planned = Planned.of(module, plan_module(module, config), config)
+    assert math.prod(planned.kernels[0].plan.work.tile) == block
+    assert "vector<" not in planned.kernel_text(0)
+    check([product], Setup(variant="scalar"))

@@ -19,6 +19,7 @@ from indexing.rounding import power_of_two_above
 
 SINGLE_VECTOR = 32  # a nest of at most this many points is one vector, with no loop
 _NARROW = 16  # axes with at most this many points between them may be unrolled, or share a vector with the next
+_SCALAR_BLOCK = (4, 4)  # the most rows and columns that scalar code folds at once
 _BODY_BUDGET = 3000  # vector instructions that unrolling and cutting may grow a nest to
 _GROUP_CYCLES = 3000  # the least work worth handing to a thread in one piece
 _MOST_GROUPS = 256
@@ -56,6 +57,8 @@ def plan_nest(
     space = iteration_space(axes, writes, stored, shape_of)
     width = min((config.lanes(dtype) for dtype in space.dtypes), default=1)
     regroups = tiles and all(Monoid.of(w.value).regroups for w in writes if w.ranges is not None)
+    if not vectors:
+        space = _side_by_side(space)
     choices = dict.fromkeys(_choices(space, width, tiles, regroups)) if vectors else [space.axes]
     cost, chosen = min(
         ((nest_cost(space, c, width, config, repeats), c) for c in tuned_choices(choices, width, config)),
@@ -118,6 +121,26 @@ def _choices(space: Space, width: int, tiles: bool, regroups: bool) -> Iterator[
         for rows, factor in ((1, 1), (1, 2), (1, 4), (2, 2), (4, 1), (4, 2), (min(width, 8), 1)):
             yield from laid({number: min(cover, width * factor), **({kept[-1]: rows} if kept and rows > 1 else {})})
     yield from laid({})
+
+
+def _side_by_side(space: Space) -> Space:
+    """Scalar code folds a block of neighbouring columns at once, or it would fetch a cache line for each element."""
+    kept = [number for number, axis in enumerate(space.axes) if not axis.reduced]
+    if not kept or not space.axes[-1].reduced or space.live * math.prod(_SCALAR_BLOCK) > _BODY_BUDGET:
+        return space
+    column, depth = space.axes[kept[-1]].variable, space.axes[-1].variable
+    offsets = (stream.offset for stream in space.streams)
+    if not any(abs(each.coefficient(column)) == 1 and abs(each.coefficient(depth)) > _NARROW for each in offsets):
+        return space
+    for number, most in zip(reversed(kept), reversed(_SCALAR_BLOCK), strict=False):
+        axis = space.axes[number]
+        factor = max(factor for factor in range(1, most + 1) if axis.size % factor == 0)
+        if 1 < factor < axis.size and (axis.variable is column or space.shares_work(axis.variable)):
+            space = space.split(number, factor)
+            axes = list(space.axes)
+            axes[number + 1] = replace(axes[number + 1], unrolled=True)
+            space = replace(space, axes=tuple(axes))
+    return space
 
 
 def _unroll_branches(space: Space, axes: list[Axis]) -> tuple[Axis, ...]:

@@ -83,6 +83,14 @@ class Space:
             if (load.shape.dtype, load.shape.size) == (store.shape.dtype, store.shape.size)
         )
 
+    def split(self, number: int, factor: int) -> Space:
+        """Make two of an axis. The inner one has `factor` points, which must divide its size."""
+        axis = self.axes[number]
+        outer = variable_atom(axis.variable.name + "h", 0, axis.size // factor - 1)
+        inner = variable_atom(axis.variable.name + "l", 0, factor - 1)
+        halves = [replace(axis, variable=outer), replace(axis, variable=inner)]
+        return self.with_axes(number, number + 1, halves, {axis.variable: of_atom(outer) * factor + of_atom(inner)})
+
     def with_axes(self, start: int, stop: int, axes: Sequence[Axis], values: Mapping[Variable, Expr]) -> Space:
         """Put `axes` in place of those from `start` to `stop`, whose variables become `values`."""
 
@@ -123,12 +131,7 @@ def iteration_space(
 def _split_axes(space: Space) -> Space:
     """Split an axis in two wherever a reshape or an interior pad divides its variable by a factor of its size."""
     while found := _divided_axis(space):
-        number, factor = found
-        axis = space.axes[number]
-        outer = variable_atom(axis.variable.name + "h", 0, axis.size // factor - 1)
-        inner = variable_atom(axis.variable.name + "l", 0, factor - 1)
-        halves = [replace(axis, variable=outer), replace(axis, variable=inner)]
-        space = space.with_axes(number, number + 1, halves, {axis.variable: of_atom(outer) * factor + of_atom(inner)})
+        space = space.split(*found)
     return space
 
 
