@@ -60,6 +60,7 @@ class TileLoop:
     tiles: int
     windows: Sequence[Window]
     level: Level
+    bytes_per_cycle: float = 0  # for one core, where it has been measured
 
     def cycles(self, transfers: Transfers | None, config: Config) -> float:
         """From the start of the loop to its end, on as many threads as it gets."""
@@ -67,7 +68,7 @@ class TileLoop:
         estimate = max(compute, traffic / L3.bytes_per_cycle) / self.tiles
         distribution = distribute(self.tiles, int(estimate), False, config)
         threads = distribution.threads if distribution else 1
-        rate = self.level.bytes_per_cycle * min(1, self.level.cores / threads)
+        rate = (self.bytes_per_cycle or self.level.bytes_per_cycle) * min(1, self.level.cores / threads)
         ahead = [w for w in transfers.windows if self.stays(w, config.target)] if transfers else []
         waits = sum(self._waits(w) * (1 - _HIDDEN_WAIT * (w in ahead)) for w in self.windows)
         if transfers is None:

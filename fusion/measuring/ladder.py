@@ -12,7 +12,7 @@ import numpy as np
 from emitters.overlap.prediction import predicted_cycles
 from fusion.compiler import Planned, load, plan, refuse_foreign
 from fusion.measuring.plots import label
-from fusion.measuring.roofline import clock
+from fusion.measuring.roofline import Roofline, clock
 from fusion.measuring.timing import BoundCall, best_seconds
 from fusion.options import Options
 from fusion.planning.program import Call
@@ -44,6 +44,11 @@ def climb(
     """
     calls: list[BoundCall] = []
     predictions, first = [], []
+    hertz, one_core = clock(options), Roofline(replace(options, threads=1))
+
+    def bandwidth(working_set: int) -> float:
+        return one_core.bandwidth(working_set) / hertz
+
     for variant in reversed(variants):
         own = replace(options, variant=variant, profile=False)
         planned = plan(module, own)
@@ -51,14 +56,13 @@ def climb(
         executable = load(planned, own)
         calls.append(calls[0].with_executable(executable) if calls else BoundCall(executable, arguments(executable)))
         counts = zip(planned.kernels, _call_counts(planned, own, calls[0]), strict=True)
-        predictions.append(sum(n * predicted_cycles(k.plan, planned.config, k.inline) for k, n in counts))
+        predictions.append(sum(n * predicted_cycles(k.plan, planned.config, k.inline, bandwidth) for k, n in counts))
         start = time.perf_counter()
         calls[-1]()
         first.append(time.perf_counter() - start)
     # A call that outlasts the budget, as a large scalar product does, is not repeated.
     brief = [call for call, seconds in zip(calls, first, strict=True) if seconds < max(budget, 1)]
     best = dict(zip(brief, best_seconds(brief, budget), strict=True))
-    hertz = clock(options)
     rows = zip(reversed(variants), calls, first, predictions, strict=True)
     return [Rung(variant, best.get(call, once), cycles / hertz) for variant, call, once, cycles in rows][::-1]
 

@@ -39,3 +39,9 @@ def test_vectors_and_then_threads_are_predicted_to_gain(function):
 def test_prefetching_changes_no_result(check, draw):
     (kernel,) = check(jax.nn.softmax, draw(1201, 1000), threads=2).kernels
     assert "dma_start" not in kernel.mlir
+
+
+def test_a_measured_bandwidth_sets_the_time_of_a_stream():
+    stream = planned(jnp.negative, (1 << 24,), variant="vector")
+    slow, fast = (predicted_cycles(stream.kernels[0].plan, stream.config, bandwidth=lambda _, r=r: r) for r in (1, 2))
+    assert slow == pytest.approx(2 * 4 << 24, rel=0.05) and fast == pytest.approx(slow / 2, rel=0.05)
