@@ -31,7 +31,7 @@ _MOST_INDICES = 32  # that one stage may compute a value at
 _MOST_BRANCHES = 3  # pads and concatenates nested in one large stage
 _LONGEST_EPILOGUE = 4
 _HOISTED = 16  # work up to this is cheap enough to do with scalars in an outer loop
-_LONGEST_STAGE = 1500  # instructions in a chain; LLVM's time grows faster than the length of a block
+_LONGEST_STAGE = 500  # instructions in a chain; LLVM's time grows faster than the length of a block
 
 
 @dataclass
