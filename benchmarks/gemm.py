@@ -2,9 +2,10 @@
 
     python benchmarks/gemm.py --sizes 1024 2048 4096 --types f32 bf16 --threads 1 2 --libxsmm PREFIX
 
-PREFIX holds libxsmm 2 (`micromamba create -p PREFIX -c conda-forge libxsmm`), and using it needs a C compiler. libxsmm
-gets its operands already in blocks, as in the article. The others start from row-major arrays, and pack inside the
-timed call. The peers take turns, each figure is a peer's best turn, and every result is checked.
+PREFIX holds libxsmm 2 (`micromamba create -p PREFIX -c conda-forge libxsmm`, a build for glibc 2.38), and using it
+needs a C compiler. libxsmm gets its operands already in blocks, as in the article. The others start from row-major
+arrays, and pack inside the timed call. The peers take turns, each figure is a peer's best turn, and every result is
+checked.
 """
 
 from __future__ import annotations
