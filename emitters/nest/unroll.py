@@ -29,6 +29,7 @@ _DIVIDER_SHARE = 0.45  # the same for a division or a root, whose cost stands fo
 _LONG_OP = 16  # instructions; it takes two registers of its own, and one more for each so many
 _WINDOW = 96  # waiting instructions among which the core finds work of later steps by itself
 _SPILL = 1.2  # instructions that are added for each one, if no value has a register
+_CHAIN_REGISTERS = 4  # that each chain takes at least, with constants: 8 chains in 16 lost 13 to 39% against 4
 _DECODED_INSTRUCTIONS = 1500  # a longer loop leaves the cache of decoded instructions
 _DECODING = 1.3  # and slows by this
 _CODE_CYCLES = 1.5  # that each further instruction has to save, for the time that it takes to compile
@@ -117,7 +118,7 @@ def _interleave_factor(space: Space, points: int, copies: int, width: int, cycle
         row = whole * factor * body.cycles(factor, registers) + (last and last * body.cycles(last, registers))
         return cycles * row / (single * points / width) + price * space.size * copies * (factor + last)
 
-    factors = (factor for factor in FACTORS if width * factor <= points)
+    factors = (factor for factor in FACTORS if width * factor <= points and factor * _CHAIN_REGISTERS <= registers)
     return min(factors, key=lambda factor: cost(factor) * LEAST_GAIN ** math.log2(factor))
 
 

@@ -8,7 +8,7 @@ import fusion
 from emitters.builder import new_context
 from emitters.nest.unroll import FACTORS, Body
 from emitters.target import Tuning
-from fusion.compiler import Planned, load
+from fusion.compiler import Planned, load, plan
 from fusion.planning.planner import plan_module
 from fusion.toolchain.pipeline import stages
 from hlo.passes.pipeline import optimize
@@ -50,3 +50,13 @@ def test_the_factor_of_a_loop_that_cannot_be_widened_reaches_llvm():
         texts = dict(stages([strided.emit_kernel(strided.kernels[0])], strided.config))
     assert '"llvm.loop.unroll.count", i32 4' in texts["llvm-unoptimized"]
     assert texts["llvm"].count("fmul") == 4 * texts["llvm-unoptimized"].count("fmul")
+
+
+def test_a_long_chain_leaves_each_vector_four_registers():
+    def chain(x):
+        for step in range(8):
+            x = jnp.tanh(x) + step
+        return x
+
+    module = read_module(jax.jit(chain).lower(jax.ShapeDtypeStruct((1 << 22,), np.float32)))
+    assert plan(module, fusion.Options(target="avx2")).kernels[0].plan.work.tile[-1] == 4 * 8
