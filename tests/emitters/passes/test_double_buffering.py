@@ -15,6 +15,7 @@ from emitters.passes.spread_prefetches import spread_prefetches
 from emitters.target import Config
 from fusion.toolchain import compile_modules, lowering
 from fusion.toolchain.targets import resolve_target
+from tests.emitters.passes.running import after
 
 CONFIG = Config(resolve_target("host"))
 ROWS, COLUMNS = 4, 200
@@ -51,15 +52,6 @@ def tile_loop(mark="{fusion.tile_loop}", offset="arith.muli %t, %width"):
       }} {mark}
       return
     }}"""
-
-
-def after(text, *passes):
-    with new_context(), ir.Location.unknown():
-        module = ir.Module.parse(text)
-        for run in passes:
-            run(module)
-            module.operation.verify()
-        return str(module)
 
 
 def steps(text):

@@ -15,6 +15,7 @@ from emitters.target import Config, Variant
 from fusion.toolchain import compile_modules, scheduled_text
 from fusion.toolchain.targets import resolve_target
 from hlo.errors import FusionError
+from tests.emitters.passes.running import after
 
 FOUR = Config(resolve_target("host"), threads=4)
 
@@ -43,15 +44,6 @@ def kernel(groups, cycles=100_000, marks="", name="k"):
       }} {mark}
       return
     }}"""
-
-
-def after(text, *passes):
-    with new_context(), ir.Location.unknown():
-        module = ir.Module.parse(text)
-        for run in passes:
-            run(module)
-            module.operation.verify()
-        return str(module)
 
 
 def virtual(module):

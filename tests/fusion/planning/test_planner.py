@@ -100,3 +100,13 @@ def test_a_merged_producer_is_not_merged_again_after_its_consumer(check, draw):
         return b, c.sum(1) * b, a * c
 
     check(tangle, draw(40, 50), draw(40, 50))
+
+
+def test_a_long_chain_is_cut_into_blocks_that_llvm_compiles_in_linear_time(draw):
+    def chain(x):
+        for step in range(1000):
+            x = jnp.tanh(x) + step
+        return x
+
+    stages = [stage for each in plans(chain, draw(64, 64)) for stage in each.fusion.stages]
+    assert max(sum(op.opcode == "tanh" for op in stage.instructions) for stage in stages) < 300
