@@ -16,8 +16,9 @@ from indexing.expr import Expr
 from indexing.rounding import power_of_two_above
 
 _HELD = 8  # vectors that go through three rounds between a load and a store
-# For one vector in one round, and for each of its words when there are several. Measured on Zen 3.
-_ROUND_CYCLES, _WORD_CYCLES = 0.6, 1.7
+# For one vector in one round, and for each of its words when there are several. Measured on Zen 3. A vector of twice
+# as many bytes takes twice as long on Zen 5.
+_ROUND_CYCLES, _WORD_CYCLES, _MEASURED_BYTES = 0.6, 1.7, 32
 _NORMAL_BIT = 61  # with this as its highest bit, a word is a positive and normal f64
 
 
@@ -99,8 +100,10 @@ class Bitonic:
     @property
     def cycles(self) -> float:
         levels = self.size.bit_length()
-        words = len(self.exchange.records.bits)
-        return self.vectors * levels * (levels - 1) / 2 * (_ROUND_CYCLES if words == 1 else words * _WORD_CYCLES)
+        words = self.exchange.records.dtypes
+        width = max(1, self.lanes * max(word.bytes for word in words) / _MEASURED_BYTES)
+        each = _ROUND_CYCLES if len(words) == 1 else len(words) * _WORD_CYCLES
+        return self.vectors * levels * (levels - 1) / 2 * each * width
 
     def place(self, rank: Value) -> Value:
         """Where the record of this rank lies after `sort`."""

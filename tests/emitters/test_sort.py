@@ -79,6 +79,13 @@ def test_sort_and_argsort_are_stable(dims, axis, dtype, method, options):
     assert_same_bits(values, np.take_along_axis(x, order(x, axis), axis))
 
 
+@pytest.mark.parametrize("arch", ["znver3", "znver5"])
+def test_a_long_row_just_past_a_power_of_two_gets_no_network(arch):
+    module = read_module(jax.jit(jnp.argsort).lower(np.zeros((4, 9001), np.float32)))
+    (kernel,) = plan(module, Options.resolve(arch=arch)).kernels
+    assert kernel.plan.schedule.method is Method.RADIX
+
+
 @pytest.mark.parametrize("length", [6, 90, 5000])
 def test_several_keys_carry_other_operands(length):
     a, b, c = draw((length,), np.int8) // 64, np.round(draw((length,), np.float64, 1)), draw((length,), np.float32, 2)

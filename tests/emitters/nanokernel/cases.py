@@ -85,9 +85,11 @@ def planned(cases, config):
     return Planned.of(module, plan_module(optimize(module, config.strict_ieee), config), config)
 
 
-def config_for(wide=False, **options):
-    """With `wide`, the schedules for AVX-512 in this machine's instructions."""
+def config_for(wide=None, **options):
+    """In this machine's instructions: the schedules for AVX-512 if `wide`, narrower ones if not, its own if None."""
     config = Options.resolve(**{"threads": 2, **options}).config()
+    if wide is False and config.target.vector_bytes == 64:
+        return config_for(**options, target="avx2")
     return replace(config, target=replace(config.target, vector_bytes=64, vector_registers=32)) if wide else config
 
 

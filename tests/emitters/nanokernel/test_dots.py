@@ -26,7 +26,7 @@ widths = pytest.mark.parametrize("wide", [False, True])
 
 @widths
 def test_primes_and_sizes_just_past_a_block(wide):
-    sizes = [(7, 149, 17), (97, 13, 65), (5, 701, 9), (263, 1031, 131), (13, 2053, 257), (27, 4001, 31)]
+    sizes = [(7, 149, 17), (97, 13, 65), (5, 701, 9), (263, 1297, 269), (13, 2053, 257), (27, 4001, 31)]
     plans = check([matmul(*size) for size in sizes], config_for(wide))
     blockings = [plan.schedule.blocking for plan in plans]
     assert len(plans) == len(sizes)

@@ -12,7 +12,18 @@ from emitters.nanokernel.brgemm import Arguments, Brgemm, Loop
 from fusion.options import Options
 from fusion.toolchain.pipeline import stages
 from hlo import dtypes
-from tests.emitters.nanokernel.cases import BF16, F32, Case, config_for, convolution, einsum, lowered, matmul, planned
+from tests.emitters.nanokernel.cases import (
+    BF16,
+    F32,
+    Case,
+    check,
+    config_for,
+    convolution,
+    einsum,
+    lowered,
+    matmul,
+    planned,
+)
 from tests.emitters.nanokernel.emulation import emulated
 
 S8, U8, S32 = np.int8, np.uint8, np.int32
@@ -50,6 +61,15 @@ def integer_cases():
         convolution((1, 12, 12, 31), (3, 3, 31, 64), dtype=S8, result=S32),
         constant_weights(matmul(64, 128, 192, S8, S32)),
     ]
+
+
+@pytest.mark.parametrize("wide", [False, True])
+def test_this_machines_own_instructions_for_dots(wide):
+    config = config_for(wide)
+    found = used(check([*bf16_cases(), *integer_cases()], config))
+    features = config.target.features
+    assert (isa.DOT_U8_S8 in found) == (("avx512vnni" if wide else "avxvnni") in features)
+    assert (isa.DOT_BF16 in found) == (wide and "avx512bf16" in features)
 
 
 @on_avx2

@@ -17,7 +17,7 @@ CASES = {
     "row sum": ("tiled", lambda x: x.sum(1), (45, 100)),
     "ragged chain": ("tiled", jax.nn.softmax, (53, 500)),
     "chain down columns": ("tiled", lambda x: jax.nn.softmax(x, 0), (70, 301)),
-    "packing": ("nanokernel", jnp.dot, (300, 200), (200, 517)),
+    "packing": ("nanokernel", jnp.dot, (600, 200), (200, 517)),
 }
 
 

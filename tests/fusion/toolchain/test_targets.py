@@ -37,7 +37,7 @@ def test_an_older_target_on_a_newer_host_keeps_to_its_instructions(monkeypatch):
     assert not [feature for feature in target.features if feature.startswith(("avx512", "amx"))]
 
 
-@pytest.mark.parametrize("name, arch", [("cuda", "sm_10"), ("sparc", None), ("avx2", "znver5"), ("host", "pentium")])
+@pytest.mark.parametrize("name, arch", [("cuda", "sm_10"), ("sparc", None), ("avx2", "apple-m1"), ("host", "pentium")])
 def test_a_bad_target_is_named(name, arch):
     with pytest.raises(FusionError, match=arch or name):
         resolve_target(name, arch)
