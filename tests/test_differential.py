@@ -72,6 +72,12 @@ def test_the_model_bounds_only_what_may_vary():
         Model(strict_ieee=False)(op("floor", "f32[]", total("real")))
 
 
+def test_the_model_moves_the_bound_of_a_scalar():
+    old, new = (op("exp", "f32[]", constant("f32[]", x)) for x in (0.5, 3.0))
+    model = Model(strict_ieee=False)
+    assert model(op("dynamic_update_slice", "f32[]", old, new)).error == model(new).error > 0
+
+
 def test_a_listing_rebuilds_its_graph():
     built = []
     for seed in range(1, 6):
