@@ -166,3 +166,10 @@ def test_a_scalar_product_folds_a_block_of_sums_at_once(rows, columns, block):
     assert math.prod(planned.kernels[0].plan.work.tile) == block
     assert "vector<" not in planned.kernel_text(0)
     check([product], Setup(variant="scalar"))
+
+
+def test_a_scan_of_bytes_compiles_for_avx512():
+    scanned = op(
+        "cumulative", "u4[72]", given("u4[72]"), given("u4[]"), dimension=0, reverse=False, body=body("u4[] u4[]", "or")
+    )
+    check([scanned], Setup(also_for="amx"))

@@ -5,16 +5,18 @@ from __future__ import annotations
 import ctypes
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from enum import Enum
 from functools import cache
 
 from mlir import ir
 
 from emitters.target import Target
-from fusion.toolchain.llvm_api import Ref, api, functions_of, handle, instructions_of, run_mlir
+from fusion.toolchain.byte_shuffles import lower_byte_shuffles
+from fusion.toolchain.llvm_api import api, functions_of, handle, instructions_of, run_mlir
 from fusion.toolchain.odd_vectors import pad_odd_vectors
 from fusion.toolchain.targets import is_x86
+from fusion.toolchain.vector_editor import VectorEditor
 from hlo.errors import FusionError
 
 # Kernels arrive vectorised and unrolled, so this only tidies up. Nothing here vectorises or reassociates.
@@ -82,9 +84,13 @@ class LlvmModule:
             llvm.LLVMDisposePassBuilderOptions(options)
         if error:
             raise FusionError(f"LLVM's passes failed: {llvm.LLVMGetErrorMessage(error).decode()}")
-        pad_odd_vectors(self._module, self._target)
-        if not self._effort.level:
-            _keep_loads_whole(self._module)
+        with closing(VectorEditor(self._module)) as editor:
+            pad_odd_vectors(editor, self._target)
+            permutes = lower_byte_shuffles(editor, self._target)
+            if not self._effort.level:
+                _keep_loads_whole(editor, 0)
+            elif permutes:
+                _keep_loads_whole(editor, 1 + self._target.vector_bytes)
 
     def text(self) -> str:
         return _take_message(api().LLVMPrintModuleToString(self._module))
@@ -114,12 +120,16 @@ class LlvmModule:
         return contents
 
 
-def _keep_loads_whole(module: Ref) -> None:
-    """At level 0, LLVM 22 can abort when it narrows one load twice. It never narrows a volatile one."""
+def _keep_loads_whole(editor: VectorEditor, least_lanes: int) -> None:
+    """LLVM 22 can abort when it narrows one load twice, and it never narrows a volatile one.
+
+    That happens at level 0, and to a load of several registers that the permutes of bytes take apart.
+    """
     llvm = api()
-    for function in functions_of(module):
+    for function in functions_of(editor.module):
         for load in filter(llvm.LLVMIsALoadInst, instructions_of(function)):
-            llvm.LLVMSetVolatile(load, True)
+            if not least_lanes or editor.lanes(load) >= least_lanes:
+                llvm.LLVMSetVolatile(load, True)
 
 
 @cache
@@ -155,7 +165,7 @@ def _new_machine(target: Target, level: int) -> int:
         raise FusionError(f"LLVM cannot compile for {target.triple}: {_take_message(message)}")
     baseline = b"x86-64" if is_x86(target) else b"generic"
     features = ["+" + feature for feature in sorted(target.features)]
-    if "avx512bw" in target.features:  # with this tuning of Intel's chips, LLVM 22 splits some byte shuffles for ever
+    if "avx512bw" in target.features:  # this tuning makes LLVM 22 hang on yet more of its own byte shuffles
         features.append("-fast-variable-crosslane-shuffle")
     return llvm.LLVMCreateTargetMachine(
         backend, triple, baseline, ",".join(features).encode(), level, _POSITION_INDEPENDENT, _SMALL_CODE_MODEL

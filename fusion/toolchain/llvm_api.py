@@ -33,7 +33,7 @@ _LINKS = """
     CreateBuilderInContext GetBasicBlockTerminator GetElementType GetFirstBasicBlock GetFirstFunction
     GetFirstInstruction GetFirstUse GetInstructionParent GetModuleContext GetNextBasicBlock GetNextFunction
     GetNextInstruction GetNextUse GetPoison GetUser GlobalGetValueType Int32TypeInContext Int64TypeInContext
-    IsAConstant IsAPHINode IsAShuffleVectorInst TypeOf
+    Int8TypeInContext Int16TypeInContext IsAConstant IsAPHINode IsAShuffleVectorInst TypeOf
 """
 
 # The result, then the arguments.
@@ -71,7 +71,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "LLVMBuildCall2": (_REF, _REF, _REF, _REF, _REF, c_uint, c_char_p),
     "LLVMBuildGEP2": (_REF, _REF, _REF, _REF, _REF, c_uint, c_char_p),
     "LLVMBuildLoad2": (_REF, _REF, _REF, _REF, c_char_p),
-    "LLVMBuildBitCast": (_REF, _REF, _REF, _REF, c_char_p),
+    **{f"LLVMBuild{name}": (_REF, _REF, _REF, _REF, c_char_p) for name in ("BitCast", "SExt", "Trunc")},
     "LLVMFunctionType": (_REF, _REF, _REF, c_uint, c_int),
     "LLVMGetInlineAsm": (_REF, _REF, c_char_p, c_size_t, c_char_p, c_size_t, c_int, c_int, c_int, c_int),
     "LLVMGetModuleDataLayout": (_REF, _REF),
@@ -120,8 +120,12 @@ _SETTINGS = (
 )
 
 
-# Strength reduction takes an eighth of a compile. With x86's scaled addresses it gained 1% on Zen 3, and Arm has none.
-_X86_SETTINGS = (b"-disable-lsr",)
+_X86_SETTINGS = (
+    # Strength reduction takes an eighth of a compile. With x86's scaled addresses it gained 1% on Zen 3. Arm has none.
+    b"-disable-lsr",
+    # In LLVM 22 it stores the wrong bytes of a shuffle that has poison lanes, and it made no kernel faster.
+    b"-lower-interleaved-accesses=false",
+)
 
 _LOADING = threading.Lock()
 
