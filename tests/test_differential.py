@@ -74,8 +74,8 @@ def test_the_model_bounds_only_what_may_vary():
 
 def test_the_model_moves_the_bound_of_a_scalar():
     old, new = (op("exp", "f32[]", constant("f32[]", x)) for x in (0.5, 3.0))
-    model = Model(strict_ieee=False)
-    assert model(op("dynamic_update_slice", "f32[]", old, new)).error == model(new).error > 0
+    model, reversed_old = Model(strict_ieee=False), op("reverse", "f32[]", old, dimensions=())
+    assert model(op("dynamic_update_slice", "f32[]", reversed_old, new)).error == model(new).error > 0
 
 
 def test_a_listing_rebuilds_its_graph():

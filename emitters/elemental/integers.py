@@ -46,7 +46,10 @@ def _quotient(x: Value, y: Value) -> Value:
 
 
 def power(x: Value, y: Value) -> Value:
-    """Wraps, and as in XLA only the exponent's low bits count. A negative one gives 0, unless the base is 1 or -1."""
+    """Wraps. A negative exponent gives 0, unless the base is 1 or -1.
+
+    As in XLA, only the exponent's low bits count for an odd base. An even one has no bit left by then.
+    """
     builder = x.builder
     if y.known is not None and 0 <= y.known <= _EXPONENT_MASK:
         return repeated_product(x, int(y.known))
@@ -59,7 +62,7 @@ def power(x: Value, y: Value) -> Value:
     count = (y < 0).select(y & 1, y) if y.dtype.is_signed else y
     start = [builder.constant(1, x.dtype, lanes), x, as_unsigned(count) & _EXPONENT_MASK]
     product = builder.while_(start, lambda state: state[2].ne(0).any(), step)[0]
-    product = (x.eq(0) & y.ne(0)).select(0, product)
+    product = ((x & 1).eq(0) & as_unsigned(count).ne(start[2])).select(0, product)
     return ((y < 0) & abs(x).ne(1)).select(0, product) if y.dtype.is_signed else product
 
 

@@ -39,7 +39,7 @@ def references(dtype):
         "multiply": lambda x, y: x * y,
         "divide": quotient,
         "remainder": lambda x, y: x - quotient(x, y) * y,
-        "power": lambda x, y: pow(x, y % 64 if x else y, size) if y >= 0 else x ** (y % 2) if abs(x) == 1 else 0,
+        "power": lambda x, y: pow(x, y % 64 if x % 2 else y, size) if y >= 0 else x ** (y % 2) if abs(x) == 1 else 0,
         "maximum": max,
         "minimum": min,
         "mulhi": lambda x, y: x * y >> bits,

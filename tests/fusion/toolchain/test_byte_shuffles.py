@@ -79,9 +79,9 @@ def chain(seed, config):
         if kind < 0.3 and lanes == length:
             near = [(lane & ~15) + pick if pick >= 0 else -1 for lane, pick in enumerate(draw_picks(draw, lanes, 16))]
             return [pick if pick < length else -1 for pick in near]
-        return (
-            [k if k < 2 * length else -1 for k in range(lanes)] if kind < 0.5 else draw_picks(draw, lanes, 2 * length)
-        )
+        if kind < 0.5:
+            return [lane if lane < 2 * length else -1 for lane in range(lanes)]
+        return draw_picks(draw, lanes, 2 * length)
 
     x, y = memory.load(0, length), memory.load(MOST, length)
     for _ in range(draw.choice([2, 3])):

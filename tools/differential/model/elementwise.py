@@ -163,7 +163,7 @@ def _integer(opcode: str, operands: Sequence[Value], dtype: DType) -> np.ndarray
             return (field << np.uint64(64 - bits)).astype(np.int64) >> 64 - bits >> np.minimum(amount, 63).astype("i8")
         case "power":
             power = x.astype(np.uint64) ** (np.where(y < 0, y & 1, y).astype(np.uint64) & np.uint64(63))
-            return np.where((y < 0) & (np.abs(x) != 1) | (x == 0) & (y != 0), 0, power)
+            return np.where((y < 0) & (np.abs(x) != 1) | (x & 1 == 0) & (y >= 64), 0, power)
         case "mulhi":
             products = (int(a) * int(b) >> bits & int(mask) for a, b in zip(x.flat, y.flat, strict=True))
             return np.fromiter(products, np.uint64).reshape(x.shape)
