@@ -15,6 +15,7 @@ from hlo.dtypes import BF16, F16, F32, F64, PRED, S8, S32, S64, U8, U16, U32, DT
 E8M0 = dtypes.BY_NAME["f8e8m0fnu"]  # powers of two alone: no sign, no zero and no mantissa
 
 _F32_INFINITY = 0x7F80_0000
+_F64_INFINITY = 0x7FF << 52
 _F32_NAN = 0x7FC0_0000
 _F32_QUIET = 0x0040_0000
 _F32_HALF_LEAST_NORMAL = 0x0040_0000
@@ -31,6 +32,8 @@ def convert(value: Value, dtype: DType) -> Value:
         return convert(_widen(value), dtype)
     if source.is_integer and source.bits < 8:
         return convert(value.bitcast(carrier(source)), dtype)
+    if source is F64 and dtype is E8M0:
+        return _f64_to_e8m0(value)
     if dtype.is_narrow_float:
         return _narrow(_to_f32_for(value, dtype), dtype)
     if dtype.is_integer:
@@ -143,6 +146,13 @@ def _to_f32_for(x: Value, dtype: DType) -> Value:
         x = x.to(F64)
     # 13 mantissa bits are two more than f16 needs, and few enough to be exact where bf16 is subnormal.
     return _round_to_odd(as_unsigned(x), 52 - 13).bitcast(F64).to(F32)
+
+
+def _f64_to_e8m0(x: Value) -> Value:
+    """Not through f32, in which a small number would become 0 and so NaN."""
+    bits = as_unsigned(x)
+    code = (as_signed(bits + (1 << 51) >> 52) - (1023 - 127)).max(0).min(0xFF)
+    return (bits - 1 >= _F64_INFINITY).select(0xFF, code).to(U8).bitcast(E8M0)
 
 
 def _round_to_odd(bits: Value, dropped: int) -> Value:

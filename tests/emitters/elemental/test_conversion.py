@@ -99,6 +99,16 @@ def test_every_conversion_rounds_once_saturates_or_wraps(source):
             assert_same(got, np.array(rounded, np.float64).astype(dtype.numpy), dtype)
 
 
+@pytest.mark.parametrize("strict_ieee", [False, True])
+@pytest.mark.parametrize("lanes", [1, 4])
+def test_a_small_f64_becomes_the_least_power_of_two(strict_ieee, lanes):
+    least, below_a_tie = 2.0**-127, np.nextafter(1.5, 0)
+    codes = {1e-300: 0, 1e-46: 0, least: 0, below_a_tie * least: 0, 1.5 * least: 1, below_a_tie: 127, 1.5: 128}
+    codes |= {below_a_tie * 2.0**127: 254} | dict.fromkeys([1.5 * 2.0**127, 1e300, np.inf, np.nan, 0, -1e-300, -1], 255)
+    (got,) = converted(np.array(list(codes)), F64, [E8M0], lanes, host_config(strict_ieee=strict_ieee))
+    assert got.view(np.uint8).tolist() == list(codes.values())
+
+
 def test_a_constant_converts_as_a_variable_does():
     cases = [(-0.0, F32, BF16), (1e10, F32, S32), (-1, S32, U64), (2**53 + 1, S64, F64), (-3, S4, F16), (9, S32, S4)]
     cases += [(True, PRED, F16), (2, S32, PRED), (0.1, F64, BF16), (-0.0, F32, BY_NAME["f8e4m3fnuz"])]
