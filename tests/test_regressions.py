@@ -173,3 +173,8 @@ def test_a_scan_of_bytes_compiles_for_avx512():
         "cumulative", "u4[72]", given("u4[72]"), given("u4[]"), dimension=0, reverse=False, body=body("u4[] u4[]", "or")
     )
     check([scanned], Setup(also_for="amx"))
+
+
+def test_a_product_of_powers_of_two_underflows_in_f32():
+    x = given("f8e8m0fnu[3,11]", "bits", 320)
+    check([op("multiply", "f8e8m0fnu[3,11]", x, x)], Setup(strict_ieee=True))

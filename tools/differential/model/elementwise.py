@@ -183,6 +183,8 @@ def _float(op: Instruction, operands: Sequence[Value], strict: bool) -> Value:
     finite = np.isfinite(result)
     if dtype.bits == 4 and (result != result).any():
         raise OpenResultError("the type has no NaN")
+    if dtype.name == "f8e8m0fnu" and opcode != "convert":  # what underflows in f32 is 0, which this type lacks
+        result = np.where(result.astype(np.float32) == 0, 0, result)
     error = np.zeros(result.shape)
     if opcode in _APPROXIMATE:
         eps = format_of(F64 if dtype is F64 else F32).eps
