@@ -73,6 +73,8 @@ class KernelSearch:
             progress(share)
         if self._best is not self._untuned:
             self.outcome.untuned_seconds, self.outcome.seconds = _race([self._untuned, self._best])
+            if self.outcome.seconds >= self.outcome.untuned_seconds:  # its wins were noise
+                self.outcome.tuning, self.outcome.seconds = Tuning(), self.outcome.untuned_seconds
         self._save()
         return self.outcome
 

@@ -80,6 +80,16 @@ def test_an_interrupted_tune_keeps_its_earlier_records(source, tmp_path, monkeyp
     assert "1 candidates" in out and "%" in err
 
 
+@pytest.mark.parametrize(("last", "kept"), [(0.5, Tuning(unroll=16)), (1.1, Tuning())])
+def test_a_winner_must_also_win_the_last_race(source, tmp_path, monkeypatch, last, kept):
+    races = iter([[1.0], [1.0, 0.5], [1.0, 0.5], [1.0, last]])
+    monkeypatch.setattr(search, "knobs", lambda *_: {"unroll": (16,)})
+    monkeypatch.setattr(search, "_race", lambda _: next(races))
+    name = plan(read_module(SOURCE), fusion.Options.resolve()).kernels[0].name
+    assert main(["tune", source, "--kernel", name, "--cache-dir", str(tmp_path), "--budget", "600"]) == 0
+    assert [tuning for _, tuning in load_records(tmp_path, TARGET)] == [kept]
+
+
 def test_a_candidate_with_wrong_results_is_rejected(source, tmp_path, monkeypatch, capsys):
     wrong = plan(read_module(SOURCE.replace("multiply", "subtract")), fusion.Options.resolve()).kernels[0].plan
     planned = search.KernelSearch._planned
