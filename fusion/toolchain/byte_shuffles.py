@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from emitters.target import Target
-from fusion.toolchain.llvm_api import Ref, api, call_intrinsic
+from fusion.toolchain.llvm_api import Ref, api
 from fusion.toolchain.vector_editor import VectorEditor
 
 _REGISTER, _LANE = 64, 16  # bytes
@@ -85,6 +85,5 @@ class _Permuter:
         kind = llvm.LLVMVectorType(element, len(picks))
         a, b = (llvm.LLVMBuildBitCast(editor.builder, each, kind, b"") for each in (first, second))
         indices = editor.integers(element, [pick if pick >= 0 else lane for lane, pick in enumerate(picks)])
-        intrinsic = b"llvm.x86.avx512.vpermi2var." + name + b".512"
-        result = call_intrinsic(editor.builder, editor.module, intrinsic, [], [a, indices, b])
+        result = editor.call(b"llvm.x86.avx512.vpermi2var." + name + b".512", [], [a, indices, b])
         return llvm.LLVMBuildBitCast(editor.builder, result, llvm.LLVMTypeOf(first), b"")

@@ -189,17 +189,13 @@ def functions_of(module: Ref) -> Iterator[Ref]:
 
 
 def array(items: Sequence[Ref]) -> object:
-    return (c_void_p * len(items))(*items)
+    return _array_type(len(items))(*items)
 
 
-def call_intrinsic(builder: Ref, module: Ref, name: bytes, types: Sequence[Ref], operands: Sequence[Ref]) -> Ref:
-    """`types` choose among the intrinsic's overloads."""
-    llvm = api()
-    number = llvm.LLVMLookupIntrinsicID(name, len(name))
-    callee = llvm.LLVMGetIntrinsicDeclaration(module, number, array(types), len(types))
-    return llvm.LLVMBuildCall2(
-        builder, llvm.LLVMGlobalGetValueType(callee), callee, array(operands), len(operands), b""
-    )
+@cache
+def _array_type(length: int) -> Any:
+    """ctypes keeps these only until the next collection, and each takes long to make."""
+    return c_void_p * length
 
 
 def run_mlir(name: str, context: ir.Context, arguments: tuple[int, ...], failure: str) -> Any:

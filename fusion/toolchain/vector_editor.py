@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from fusion.toolchain.llvm_api import Ref, api, array, call_intrinsic
+from fusion.toolchain.llvm_api import Ref, api, array
 
 _VECTOR_TYPE_KIND = 13
 _MASK_BITS = 64  # in the widest mask register
@@ -21,6 +21,8 @@ class VectorEditor:
         self.byte = self.llvm.LLVMInt8TypeInContext(self.context)
         self.shuffles: list[Ref] = []
         self._lengths: dict[Ref, int] = {}
+        self._constants: dict[tuple[int, ...], Ref] = {}
+        self._intrinsics: dict[tuple[object, ...], tuple[Ref, Ref]] = {}
 
     def close(self) -> None:
         self.llvm.LLVMDisposeBuilder(self.builder)
@@ -43,15 +45,26 @@ class VectorEditor:
 
     def integers(self, kind: Ref, values: Sequence[int]) -> Ref:
         """A constant vector, with poison for each -1."""
-        llvm = self.llvm
-        numbers = [llvm.LLVMGetPoison(kind) if value < 0 else llvm.LLVMConstInt(kind, value, False) for value in values]
-        return llvm.LLVMConstVector(array(numbers), len(numbers))
+        llvm, key = self.llvm, (kind, *values)
+        if key not in self._constants:
+            numbers = [llvm.LLVMGetPoison(kind) if n < 0 else llvm.LLVMConstInt(kind, n, False) for n in values]
+            self._constants[key] = llvm.LLVMConstVector(array(numbers), len(numbers))
+        return self._constants[key]
 
     def shuffle(self, first: Ref, second: Ref, picks: Sequence[int]) -> Ref:
         result = self.llvm.LLVMBuildShuffleVector(self.builder, first, second, self.integers(self.word, picks), b"")
         if self.llvm.LLVMIsAShuffleVectorInst(result):
             self.shuffles.append(result)
         return result
+
+    def call(self, name: bytes, types: Sequence[Ref], operands: Sequence[Ref]) -> Ref:
+        """`types` choose among the intrinsic's overloads."""
+        llvm, key = self.llvm, (name, *types)
+        if key not in self._intrinsics:
+            number = llvm.LLVMLookupIntrinsicID(name, len(name))
+            callee = llvm.LLVMGetIntrinsicDeclaration(self.module, number, array(types), len(types))
+            self._intrinsics[key] = llvm.LLVMGlobalGetValueType(callee), callee
+        return llvm.LLVMBuildCall2(self.builder, *self._intrinsics[key], array(operands), len(operands), b"")
 
     def resized_type(self, value: Ref, lanes: int) -> Ref:
         return self.llvm.LLVMVectorType(self.llvm.LLVMGetElementType(self.llvm.LLVMTypeOf(value)), lanes)
@@ -80,11 +93,11 @@ class VectorEditor:
     def part(self, whole: Ref, start: int, lanes: int) -> Ref:
         """`start` is a multiple of `lanes`."""
         types = [self.resized_type(whole, lanes), self.llvm.LLVMTypeOf(whole)]
-        return call_intrinsic(self.builder, self.module, b"llvm.vector.extract", types, [whole, self._index(start)])
+        return self.call(b"llvm.vector.extract", types, [whole, self._index(start)])
 
     def with_part(self, whole: Ref, start: int, part: Ref) -> Ref:
         types, operands = [self.llvm.LLVMTypeOf(whole), self.llvm.LLVMTypeOf(part)], [whole, part, self._index(start)]
-        return call_intrinsic(self.builder, self.module, b"llvm.vector.insert", types, operands)
+        return self.call(b"llvm.vector.insert", types, operands)
 
     def _index(self, value: int) -> Ref:
         return self.llvm.LLVMConstInt(self.llvm.LLVMInt64TypeInContext(self.context), value, False)
