@@ -1,7 +1,7 @@
 """Spells out AVX-512's shuffles of bytes and of masks in the chip's own permutes.
 
-LLVM 22 never finishes with many of those that cross the 16-byte lanes of a register: it splits one in two, and one of
-the halves is the shuffle that it began with. It takes an intrinsic as it is, and still finds a cheaper instruction.
+LLVM 22 never finishes with many of those that cross the 16-byte lanes of a register: it decomposes one, and lowering
+the pieces gives the same shuffle again. It takes an intrinsic as it is, and may still find a cheaper instruction.
 This comes after LLVM's passes, which would turn the intrinsics back into shuffles.
 """
 
