@@ -13,20 +13,17 @@ from mlir import ir
 
 from emitters.target import Target
 from fusion.toolchain.byte_shuffles import lower_byte_shuffles
+from fusion.toolchain.dominance import restore_dominance
 from fusion.toolchain.llvm_api import api, functions_of, handle, instructions_of, run_mlir
 from fusion.toolchain.odd_vectors import pad_odd_vectors
 from fusion.toolchain.targets import is_x86
 from fusion.toolchain.vector_editor import VectorEditor
 from hlo.errors import FusionError
 
+# An alloca escapes into a memref descriptor until instsimplify has folded that away.
+_FIRST_PIPELINE = "always-inline,globaldce,function(instsimplify,sroa<modify-cfg>)"
 # Kernels arrive vectorised and unrolled, so this only tidies up. Nothing here vectorises or reassociates.
-_TIDYING = (
-    "instsimplify",  # an alloca escapes into a memref descriptor until that is folded away
-    "sroa<modify-cfg>",
-    "early-cse<memssa>",
-    "instcombine<no-verify-fixpoint>",
-    "simplifycfg",
-)
+_TIDYING = ("early-cse<memssa>", "instcombine<no-verify-fixpoint>", "simplifycfg")
 
 
 def _loop_passes(most_trips: int, level: int) -> tuple[str, ...]:
@@ -55,7 +52,7 @@ class Effort(Enum):
     INLINING = (*_TIDYING, *_loop_passes(32, 3)), 2
 
     def __init__(self, passes: tuple[str, ...], level: int) -> None:
-        self.pipeline, self.level = f"always-inline,globaldce,function({','.join(passes)})", level
+        self.pipeline, self.level = f"function({','.join(passes)})", level
 
 
 _POSITION_INDEPENDENT, _SMALL_CODE_MODEL = 2, 3
@@ -77,13 +74,9 @@ class LlvmModule:
         llvm.LLVMSetModuleDataLayout(self._module, _data_layout(target))
 
     def optimize(self) -> None:
-        llvm = api()
-        with _machine(self._target, self._effort.level) as machine:
-            options = llvm.LLVMCreatePassBuilderOptions()
-            error = llvm.LLVMRunPasses(self._module, self._effort.pipeline.encode(), machine, options)
-            llvm.LLVMDisposePassBuilderOptions(options)
-        if error:
-            raise FusionError(f"LLVM's passes failed: {llvm.LLVMGetErrorMessage(error).decode()}")
+        for pipeline in (_FIRST_PIPELINE, self._effort.pipeline):
+            self._run(pipeline)
+            restore_dominance(self._module)
         with closing(VectorEditor(self._module)) as editor:
             pad_odd_vectors(editor, self._target)
             permutes = lower_byte_shuffles(editor, self._target)
@@ -91,6 +84,15 @@ class LlvmModule:
                 _keep_loads_whole(editor, 0)
             elif permutes:
                 _keep_loads_whole(editor, 1 + self._target.vector_bytes)
+
+    def _run(self, pipeline: str) -> None:
+        llvm = api()
+        with _machine(self._target, self._effort.level) as machine:
+            options = llvm.LLVMCreatePassBuilderOptions()
+            error = llvm.LLVMRunPasses(self._module, pipeline.encode(), machine, options)
+            llvm.LLVMDisposePassBuilderOptions(options)
+        if error:
+            raise FusionError(f"LLVM's passes failed: {llvm.LLVMGetErrorMessage(error).decode()}")
 
     def text(self) -> str:
         return _take_message(api().LLVMPrintModuleToString(self._module))

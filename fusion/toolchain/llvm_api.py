@@ -64,6 +64,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "LLVMSetModuleDataLayout": (None, _REF, _REF),
     "LLVMSetTarget": (None, _REF, c_char_p),
     "LLVMTargetMachineEmitToMemoryBuffer": (c_int, _REF, _REF, c_int, _REF, _REF),
+    "LLVMVerifyModule": (c_int, _REF, c_int, _REF),
     # For reading and editing instructions.
     **{f"LLVM{name}": (_REF, _REF) for name in _LINKS.split()},
     **{f"LLVM{name}": (c_uint, _REF) for name in ("CountIncoming", "GetNumOperands", "GetTypeKind", "GetVectorSize")},
@@ -88,6 +89,8 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "LLVMGetMaskValue": (c_int, _REF, c_uint),
     "LLVMGetOperand": (_REF, _REF, c_uint),
     "LLVMInstructionEraseFromParent": (None, _REF),
+    "LLVMInstructionRemoveFromParent": (None, _REF),
+    "LLVMInsertIntoBuilder": (None, _REF, _REF),
     "LLVMLookupIntrinsicID": (c_uint, c_char_p, c_size_t),
     "LLVMPositionBuilderBefore": (None, _REF, _REF),
     "LLVMReplaceAllUsesWith": (None, _REF, _REF),
