@@ -11,7 +11,7 @@ from __future__ import annotations
 from emitters.target import Target
 from fusion.toolchain.llvm_api import Ref, api, array, chain, functions_of, instructions_of
 from fusion.toolchain.targets import is_x86
-from fusion.toolchain.vector_editor import VectorEditor
+from fusion.toolchain.vector_editor import VectorEditor, is_odd
 from indexing.rounding import power_of_two_above
 
 
@@ -24,10 +24,6 @@ def pad_odd_vectors(editor: VectorEditor, target: Target) -> None:
         padder.pad(function)
 
 
-def _is_odd(lanes: int) -> bool:
-    return bool(lanes & (lanes - 1))
-
-
 class _Padder:
     def __init__(self, editor: VectorEditor, x86_bits: int) -> None:
         self.editor, self.llvm, self.builder, self._x86_bits = editor, api(), editor.builder, x86_bits
@@ -38,15 +34,15 @@ class _Padder:
         llvm, self._odd = self.llvm, []
         for op, lanes in [(op, lanes) for op in instructions_of(function) if (lanes := self.editor.lanes(op))]:
             if llvm.LLVMIsAShuffleVectorInst(op):
-                if _is_odd(lanes) or _is_odd(self.editor.lanes(llvm.LLVMGetOperand(op, 0))):
+                if is_odd(lanes) or is_odd(self.editor.lanes(llvm.LLVMGetOperand(op, 0))):
                     self._replace(op, self._shuffle(op, lanes), lanes)
                 else:
                     self.editor.shuffles.append(op)
-            elif _is_odd(lanes) and llvm.LLVMIsALoadInst(op):
+            elif is_odd(lanes) and llvm.LLVMIsALoadInst(op):
                 self._replace(op, self._load(op, lanes), lanes)
-            elif _is_odd(lanes) and llvm.LLVMIsAPHINode(op):
+            elif is_odd(lanes) and llvm.LLVMIsAPHINode(op):
                 self._replace(op, self._phi(op, lanes), lanes)
-            elif _is_odd(lanes):
+            elif is_odd(lanes):
                 self._odd.append(op)
         for op in self._odd:
             self._cross_blocks(op)
@@ -56,7 +52,7 @@ class _Padder:
         self._wholes[value] = padded
         llvm.LLVMReplaceAllUsesWith(op, value)
         llvm.LLVMInstructionEraseFromParent(op)
-        if _is_odd(lanes) and not llvm.LLVMIsAConstant(value):
+        if is_odd(lanes) and not llvm.LLVMIsAConstant(value):
             self._odd.append(value)
 
     def _shuffle(self, op: Ref, lanes: int) -> Ref:
@@ -94,7 +90,7 @@ class _Padder:
         """
         llvm, value = self.llvm, self._wholes.get(value, value)
         lanes = self.editor.lanes(value)
-        if _is_odd(lanes) and not llvm.LLVMIsAConstant(value):
+        if is_odd(lanes) and not llvm.LLVMIsAConstant(value):
             bits = self.editor.bits(value)
             if 8 * lanes <= bits <= self._x86_bits:
                 value = self._opaque(

@@ -10,6 +10,11 @@ _VECTOR_TYPE_KIND = 13
 _MASK_BITS = 64  # in the widest mask register
 
 
+def is_odd(lanes: int) -> bool:
+    """Whether a length is not a power of two."""
+    return bool(lanes & (lanes - 1))
+
+
 class VectorEditor:
     """`shuffles` lists those that were built or seen, so that a later rewrite need not walk the module again."""
 
@@ -78,7 +83,7 @@ class VectorEditor:
             return self.shuffle(value, value, [*range(min(own, lanes)), *[-1] * (lanes - own)])
         if lanes < own:
             return self.part(value, 0, lanes)
-        if lanes > _MASK_BITS and own & (own - 1) and self.bits(value) == own:  # LLVM 22 aborts on splitting this
+        if lanes > _MASK_BITS and is_odd(own) and self.bits(value) == own:  # LLVM 22 aborts on splitting this
             return self.cast_like(self.resized(self.as_bytes(value), lanes), value)
         return self.with_part(self.llvm.LLVMGetPoison(self.resized_type(value, lanes)), 0, value)
 

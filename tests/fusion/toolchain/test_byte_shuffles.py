@@ -47,8 +47,8 @@ def kernel(seed, config):
 
 
 @pytest.mark.parametrize("without", [(), ("avx512vbmi", "avx512vbmi2")], ids=["host", "without vbmi"])
-def test_shuffles_pick_their_bytes(without, seeds=(*range(60), *STORED_WITH_POISON)):
-    host = resolve_target("host")
+def test_shuffles_pick_their_bytes(without):
+    host, seeds = resolve_target("host"), (*range(60), *STORED_WITH_POISON)
     config = Config(replace(host, features=host.features - set(without)))
     with new_context(), ir.Location.unknown():
         library = compile_modules([kernel(seed, config) for seed in seeds], config)
@@ -61,10 +61,10 @@ def test_shuffles_pick_their_bytes(without, seeds=(*range(60), *STORED_WITH_POIS
 
 
 @pytest.mark.parametrize("arch", ["skylake-avx512", "sapphirerapids", "znver5"])
-def test_llvm_finishes_with_every_shuffle(arch, seeds=range(100, 250)):
+def test_llvm_finishes_with_every_shuffle(arch):
     config = Config(resolve_target("avx512", arch))
     with new_context(), ir.Location.unknown():
-        assert compile_objects([kernel(seed, config) for seed in seeds], config).objects
+        assert compile_objects([kernel(seed, config) for seed in range(100, 250)], config).objects
 
 
 def chain(seed, config):

@@ -49,7 +49,7 @@ def _move(op: Instruction, data: list[np.ndarray], indices: list[np.ndarray]) ->
         case "dynamic_slice":
             return x[_window(indices, x.shape, op.dims)]
         case "dynamic_update_slice":
-            x = np.array(x)  # the bounds of a scalar may be a NumPy scalar
+            x = x.copy()
             x[_window(indices, x.shape, data[1].shape)] = data[1]
             return x
     starts, offsets = window_positions(op, indices[0], x.ndim, op.dims)

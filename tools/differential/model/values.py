@@ -34,7 +34,7 @@ class Value(NamedTuple):
 
     @property
     def bounds(self) -> np.ndarray:
-        return np.zeros(self.array.shape) if self.error is None else self.error
+        return np.zeros(self.array.shape) if self.error is None else np.asarray(self.error)
 
     @property
     def bits(self) -> np.ndarray:
