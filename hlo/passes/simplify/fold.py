@@ -152,7 +152,7 @@ def _scatter(op: Instruction, ufunc: np.ufunc | None, x: np.ndarray, indices: np
         kept &= (start >= 0) & (start + offset.max() < size)
         position = position * size + np.minimum(start, size) + offset
     result, order = x.flatten(), np.argsort([d in op["update_window_dims"] for d in range(updates.ndim)], kind="stable")
-    kept, position, updates = (np.transpose(each, order) for each in (kept, position, updates))  # window by window
+    kept, position, updates = (each.transpose(*order) for each in (kept, position, updates))  # window by window
     for place, update in zip(position[kept], updates[kept], strict=True):
         result[place] = ufunc(result[place], update) if ufunc else update
     return result

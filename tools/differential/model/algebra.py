@@ -103,7 +103,7 @@ def triangular(op: Instruction, operands: Sequence[Value]) -> Value:
         else:
             a = np.where(np.eye(n, dtype=bool) & op["unit_diagonal"], 1, lower if op["lower"] else adjoint(lower))
             a = {"NO_TRANSPOSE": a, "TRANSPOSE": a.swapaxes(-1, -2), "ADJOINT": adjoint(a)}[op["transpose_a"]]
-            b, kept = moderate(operands[1]), np.array(True)
+            b, kept = moderate(operands[1]), np.ones((1, 1), bool)
             result = np.linalg.solve(a, b) if op["left_side"] else adjoint(np.linalg.solve(adjoint(a), adjoint(b)))
         condition = np.linalg.cond(a).max()
     except np.linalg.LinAlgError:

@@ -35,7 +35,7 @@ def _move(op: Instruction, data: list[np.ndarray], indices: list[np.ndarray]) ->
         case "bitcast":
             order = op.shape.minor_to_major[::-1]
             in_memory = np.ascontiguousarray(x.transpose(op.operands[0].shape.minor_to_major[::-1]))
-            return in_memory.reshape([op.dims[d] for d in order]).transpose(np.argsort(order))
+            return in_memory.reshape([op.dims[d] for d in order]).transpose(np.argsort(order).tolist())
         case "transpose":
             return x.transpose(op["permutation"])
         case "reverse":
