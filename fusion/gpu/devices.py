@@ -68,6 +68,7 @@ def _present(name: str, chips: list[GpuTarget]) -> GpuTarget | None:
         if name == "vulkan":
             from fusion.gpu.vulkan_adapter import find_adapter
 
-            least = find_adapter().least_subgroup
-            return max((chip for chip in chips if chip.subgroup <= least), key=lambda c: c.subgroup, default=None)
+            adapter = find_adapter()
+            size = adapter.subgroup_for(adapter.since_1_1.subgroupSize)
+            return max((chip for chip in chips if chip.subgroup <= size), key=lambda c: c.subgroup, default=None)
     return None

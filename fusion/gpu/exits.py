@@ -40,8 +40,8 @@ def generate(planned: Planned, keep_llvm: bool = False) -> DeviceCode:
         description, constants = describe(planned, prototypes)
         if gpu.name == "vulkan":
             spirv = write_spirv(module, prototypes)
-            for kernel, iterations in zip(description["kernels"], spirv.iterations, strict=True):
-                kernel["iterations"] = iterations
+            for kernel, own in zip(description["kernels"], spirv.kernels, strict=True):
+                kernel |= own
             needs = {"capabilities": spirv.capabilities, "subgroup": gpu.subgroup}
             return DeviceCode(spirv.binary, description | needs, constants)
         llvm_exits.lower(module, gpu)

@@ -55,7 +55,7 @@ def children(block: ir.Block, name: str) -> Iterator[ir.Operation]:
     return (op.operation for op in block.operations if op.operation.name == name)
 
 
-def descendants(module: ir.Module) -> list[ir.Operation]:
+def descendants(module: ir.Module | ir.Operation) -> list[ir.Operation]:
     found: list[ir.Operation] = []
 
     def visit(op: ir.Operation) -> ir.WalkResult:

@@ -12,6 +12,7 @@ from fusion.gpu.launcher import LaunchError
 from fusion.gpu.vulkan_adapter import bindings, find_adapter, reported
 
 _ADDRESSED_BUFFER, _ADDRESSED_MEMORY = 0x20000, 2  # flags of Vulkan 1.2 that the bindings do not name
+_FULL_SUBGROUPS = 2  # VK_PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT
 _STAGING_BYTES = 8 << 20
 _TABLE_ENTRIES = 8192  # addresses that the launches of one submission may take in all
 
@@ -34,7 +35,7 @@ class Vulkan:
         try:
             with reported():
                 self._open()
-                self._pipelines = self._compile(binary) if self._kernels else []
+                self._pipelines = self._compile(binary, description["subgroup"]) if self._kernels else []
         except BaseException:
             self.close()
             raise
@@ -42,7 +43,9 @@ class Vulkan:
     def _open(self) -> None:
         vk, family, features = self.vk, self.adapter.compute_family(), self.adapter.enabled_features()
         queue = vk.VkDeviceQueueCreateInfo(queueFamilyIndex=family, queueCount=1, pQueuePriorities=[1.0])
-        wanted = vk.VkDeviceCreateInfo(pNext=features[0], queueCreateInfoCount=1, pQueueCreateInfos=[queue])
+        wanted = vk.VkDeviceCreateInfo(
+            pNext=features[0], pQueueCreateInfos=[queue], ppEnabledExtensionNames=self.adapter.extensions or None
+        )
         self._device = vk.vkCreateDevice(self.adapter.physical, wanted, None)
         self._owned.callback(vk.vkDestroyDevice, self._device, None)
         self._queue = vk.vkGetDeviceQueue(self._device, family, 0)
@@ -56,16 +59,23 @@ class Vulkan:
         self._table, table = self._mapped(8 * _TABLE_ENTRIES)
         self._addresses = table.view(np.uint64)
 
-    def _compile(self, binary: bytes) -> list[Any]:
+    def _compile(self, binary: bytes, subgroup: int) -> list[Any]:
         vk, compute = self.vk, self.vk.VK_SHADER_STAGE_COMPUTE_BIT
         wanted = vk.VkShaderModuleCreateInfo(codeSize=len(binary), pCode=binary)
         shader = self._own(vk.vkCreateShaderModule(self._device, wanted, None), vk.vkDestroyShaderModule)
         pushed = vk.VkPushConstantRange(stageFlags=compute, offset=0, size=8)
         wanted = vk.VkPipelineLayoutCreateInfo(pushConstantRangeCount=1, pPushConstantRanges=[pushed])
         self._layout = self._own(vk.vkCreatePipelineLayout(self._device, wanted, None), vk.vkDestroyPipelineLayout)
+        size = vk.VkPipelineShaderStageRequiredSubgroupSizeCreateInfo(
+            requiredSubgroupSize=self.adapter.subgroup_for(subgroup)
+        )
+        full = {"flags": _FULL_SUBGROUPS, "pNext": size if self.adapter.chooses_subgroups else None}
         pipelines = []
         for kernel in self._kernels:
-            stage = vk.VkPipelineShaderStageCreateInfo(stage=compute, module=shader, pName=kernel["symbol"])
+            subgroups = full if kernel["shuffles"] else {}
+            stage = vk.VkPipelineShaderStageCreateInfo(
+                stage=compute, module=shader, pName=kernel["symbol"], **subgroups
+            )
             wanted = vk.VkComputePipelineCreateInfo(stage=stage, layout=self._layout)
             made = vk.vkCreateComputePipelines(self._device, vk.VK_NULL_HANDLE, 1, [wanted], None)
             pipelines.append(self._own(made[0], vk.vkDestroyPipeline))

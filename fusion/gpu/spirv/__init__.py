@@ -17,18 +17,18 @@ from fusion.gpu.spirv.module import ModuleWriter
 
 
 class Spirv(NamedTuple):
-    """`iterations` has, for each kernel, the most loop iterations of one thread. `capabilities` are SPIR-V's names."""
+    """`kernels` has what the runtime must know of each. `capabilities` are SPIR-V's names."""
 
     binary: bytes
     capabilities: list[str]
-    iterations: list[int]
+    kernels: list[dict[str, int]]
 
 
 def write_spirv(module: ir.Module, prototypes: list[Prototype]) -> Spirv:
     body, writer = module.body.operations[0].regions[0].blocks[0], ModuleWriter()
     tables = {op.attributes["sym_name"].value: op for op in children(body, "memref.global")}
     kernels = zip(children(body, "gpu.func"), prototypes, strict=True)
-    iterations = [KernelWriter(writer, tables).write(op, prototype) for op, prototype in kernels]
+    needs = [KernelWriter(writer, tables).write(op, prototype) for op, prototype in kernels]
     if not prototypes:  # a module must have an entry point
         KernelWriter(writer, tables).finish("nothing", 1)
-    return Spirv(writer.binary(), sorted(writer.capabilities), iterations)
+    return Spirv(writer.binary(), sorted(writer.capabilities), needs)

@@ -9,7 +9,7 @@ import numpy as np
 from mlir import ir
 
 from emitters.gpu.scatter import ATOMIC_KINDS
-from fusion.gpu.outlining import Prototype
+from fusion.gpu.outlining import Prototype, descendants
 from fusion.gpu.spirv.arithmetic import Arithmetic
 from fusion.gpu.spirv.module import BOOL, I32, I64, STORAGE, ModuleWriter, Scalar, encode, text_words
 from hlo.errors import UnsupportedError
@@ -17,6 +17,7 @@ from hlo.errors import UnsupportedError
 _COMPUTE, _ALIGNED = 5, 2
 _LOCAL_SIZE, _KEEP_SPECIAL_VALUES, _ROUND_TO_EVEN = 17, 4461, 4462
 _BUILT_INS = {"gpu.block_id": 26, "gpu.thread_id": 27}
+_SUBGROUP_SIZE, _SUBGROUP_ID, _SUBGROUP_LANE = 36, 40, 41
 _DEVICE, _WORKGROUP, _SUBGROUP = 1, 2, 3
 _ORDER_WORKGROUP_MEMORY = 0x108
 _ATOMICS = {
@@ -72,10 +73,12 @@ class KernelWriter(Arithmetic):
         self.locals: list[int] = []
         self.interface: dict[object, int] = {}
         self.iterations, self.repeats = 0, 1
+        self.shuffles = False
 
-    def write(self, function: ir.Operation, prototype: Prototype) -> int:
-        """The result is the most loop iterations that one thread makes."""
+    def write(self, function: ir.Operation, prototype: Prototype) -> dict[str, int]:
+        """The result has the most loop `iterations` that one thread makes, and whether the kernel `shuffles`."""
         module, block = self.module, function.regions[0].blocks[0]
+        self.shuffles = any(op.name == "gpu.shuffle" for op in descendants(function))
         pushed = self._global("arguments", "PushConstant", module.address_block())
         slot = self.typed("AccessChain", module.pointer("PushConstant", module.type(I64)), pushed, self._word(0))
         table = _Array(_GLOBAL, self.op("Load", I64, slot), I64)
@@ -89,7 +92,7 @@ class KernelWriter(Arithmetic):
                 self.arrays[argument] = _Array("Workgroup", variable, element)
         self._block(block)
         self.finish(prototype.symbol, prototype.threads)
-        return self.iterations
+        return {"iterations": self.iterations, "shuffles": self.shuffles}
 
     def finish(self, symbol: str, threads: int) -> None:
         module = self.module
@@ -170,11 +173,20 @@ class KernelWriter(Arithmetic):
             return [[self.op("GroupNonUniformShuffleXor", I32, self._word(_SUBGROUP), x[0][0], x[1][0])]]
         if op.name not in _BUILT_INS or not list(op.result.uses):  # outlining also asks for the sizes
             return []
-        if op.name not in self.interface:
-            module.decorate(self._global(op.name, "Input", module.type(I32, 3)), "BuiltIn", _BUILT_INS[op.name])
-        position = self.typed("Load", module.type(I32, 3), self.interface[op.name])
         axis = "xyz".index(str(op.attributes["dimension"])[-2])
-        return [[self.op("UConvert", I64, self.op("CompositeExtract", I32, position, axis))]]
+        if op.name == "gpu.thread_id" and self.shuffles and not axis:
+            # Vulkan ties no local invocation to a lane, so threads are numbered by subgroups, which must be full.
+            size, subgroup, lane = map(self._built_in, (_SUBGROUP_SIZE, _SUBGROUP_ID, _SUBGROUP_LANE))
+            number = self.op("IAdd", I32, self.op("IMul", I32, subgroup, size), lane)
+        else:
+            number = self.op("CompositeExtract", I32, self._built_in(_BUILT_INS[op.name], 3), axis)
+        return [[self.op("UConvert", I64, number)]]
+
+    def _built_in(self, number: int, lanes: int = 1) -> int:
+        kind, key = self.module.type(I32, lanes), ("built-in", number)
+        if key not in self.interface:
+            self.module.decorate(self._global(key, "Input", kind), "BuiltIn", number)
+        return self.typed("Load", kind, self.interface[key])
 
     # Memory
 

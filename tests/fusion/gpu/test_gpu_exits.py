@@ -67,6 +67,16 @@ def test_spirv_is_valid(source, tmp_path):
         subprocess.run(["spirv-val", "--target-env", "vulkan1.2", emit(each, "vulkan", "spirv")], check=True)
 
 
+def test_a_kernel_that_shuffles_numbers_its_threads_by_subgroup_and_lane():
+    def built_ins(function):
+        words = np.frombuffer(generate(plan_for(jax.jit(function).lower(shaped(9, 64)), "vulkan")).code, "<u4")
+        return {int(words[n + 3]) for n in np.flatnonzero(words == (4 << 16 | 71)) if words[n + 2] == 11}  # OpDecorate
+
+    group, local_invocation, subgroup_size, subgroup, lane = 26, 27, 36, 40, 41
+    assert built_ins(lambda x: x.sum(1)) - {group} == {subgroup_size, subgroup, lane}
+    assert built_ins(jnp.negative) - {group} == {local_invocation}
+
+
 def test_prototypes_make_promises_and_leave_out_unused_arguments():
     text = """
     ENTRY main {

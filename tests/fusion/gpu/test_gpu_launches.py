@@ -157,6 +157,13 @@ def test_vulkan_names_a_type_that_the_device_lacks(vulkan, monkeypatch):
         fusion.compile(jax.jit(jnp.negative).lower(x), target="vulkan")(x)
 
 
+def test_vulkan_refuses_to_shuffle_in_a_subgroup_that_is_not_full(vulkan, monkeypatch):
+    monkeypatch.setattr(Adapter, "subgroup_for", lambda *_: 64)
+    x = np.ones(24, np.float32)
+    with pytest.raises(fusion.FusionError, match=r"do not fill the subgroups.*arch=subgroup64"):
+        fusion.compile(jax.jit(jnp.sum).lower(x), target="vulkan", arch="subgroup8")(x)
+
+
 def test_a_loop_that_lavapipe_would_cut_short_is_refused(vulkan):
     if "llvmpipe" not in find_adapter().name:
         pytest.skip("the device is not lavapipe")
