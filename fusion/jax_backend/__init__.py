@@ -20,7 +20,7 @@ def initialize() -> None:
     """Called by JAX as it starts."""
     from fusion.jax_backend import private
 
-    private.register_backend_factory(NAME, _make_client, _PRIORITY)
+    private.register_backend(NAME, _make_client, _PRIORITY)
 
 
 def _make_client() -> Any:

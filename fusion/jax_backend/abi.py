@@ -13,7 +13,7 @@ METADATA_EXTENSION = 1
 BUFFER = 1
 ARRAY, DICTIONARY, SCALAR, STRING = 1, 2, 3, 4
 INSTANTIATE, EXECUTE = 0, 3
-UNKNOWN, NOT_FOUND, RESOURCE_EXHAUSTED, INTERNAL = 2, 5, 8, 13
+NOT_FOUND, RESOURCE_EXHAUSTED = 5, 8
 TOKEN = 17
 DATA_TYPES = {
     "pred": 1, "s8": 2, "s16": 3, "s32": 4, "s64": 5, "u8": 6, "u16": 7, "u32": 8, "u64": 9,
@@ -66,21 +66,25 @@ Api = _extensible(
 )
 ErrorArguments = _extensible("ErrorArguments", "message code:32")
 StateArguments = _extensible("StateArguments", "context stage:32 type state")
+ContextArguments = _extensible("ContextArguments", "context type data")
 FutureArguments = _extensible("FutureArguments", "future error")
 TypeInfo = _extensible("TypeInfo", "deleter")
 TypeArguments = _extensible("TypeArguments", "name type info", name=Span)
 
-# What the glue needs of this process. `site_api` is `api` with futures that the glue can wait for.
+# What the glue needs of this process. `site_api` is `api` with futures that the glue can wait for, and `python_api` is
+# `api` for jaxlib's handler of Python callbacks, whose context is a `Callbacks`.
 Process = _record(
     "Process",
-    "api site_api state_type programs hook sweep_pending sweep add_pending_call fusion_call advise_huge_pages "
-    "unknown_program out_of_memory interrupted",
+    "api site_api python_api state_type programs hook sweep_pending sweep add_pending_call fusion_call "
+    "advise_huge_pages unknown_program out_of_memory",
 )
 # One compiled segment. `users` counts the XLA executables that call it. `fresh` lists `Fresh` records.
 Program = _record("Program", "next key users executable arguments results sites fresh_count fresh")
 Fresh = _record("Fresh", "slot bytes")
-# A foreign site: a Python `callback`, or else an FFI `handler` with a model of its frame and `count` operands.
-Site = _record("Site", "callback handler frame count operands")
+# A foreign site: an FFI `handler`, with a model of its frame and `count` operands. A Python site has `callbacks`.
+Site = _record("Site", "callbacks handler frame count operands")
+# XLA's `FfiLoadedHostCallbacks`, an array of Python callables.
+Callbacks = _record("Callbacks", "items count")
 # `slot` is a place in the driver's table, or -1 for a token. An operand that a result overwrites is first copied there.
 Operand = _record("Operand", "buffer slot copy_from copy_bytes", buffer=Buffer)
 # The driver's `host` argument.

@@ -32,7 +32,6 @@ _MESSAGES = {
     "unknown_program": b"this executable calls hlo-fusion code that is not loaded in this process. "
     b"Save and load it with jax.experimental.serialize_executable, or compile it again.",
     "out_of_memory": b"hlo-fusion could not allocate the memory for a call",
-    "interrupted": b"a Python callback was interrupted: KeyboardInterrupt",
 }
 _Unary = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)
 
@@ -66,6 +65,7 @@ class Bridge:
         self._lock = threading.Lock()
         self._entries: dict[int, _Entry] = {}
         self._spare: list[Any] = []  # XLA may be walking the list of records, so none is ever freed
+        self._apis: list[Any] = []
         self._sweeper = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)(self._sweep_when_idle)
         self._fill_process_record()
         self._register()
@@ -91,7 +91,7 @@ class Bridge:
         jax.ffi.register_ffi_target(TARGET, stages, platform="cpu")
         if not self._process.api:  # the query for metadata would have told us
             raise FusionError("XLA did not take hlo-fusion's custom call: JAX has no CPU client")
-        api = self._api = abi.Api.from_address(self._process.api)
+        api = abi.Api.from_address(self._process.api)
         self._state_info = abi.sized(abi.TypeInfo, deleter=self._address("release"))
         name = ctypes.create_string_buffer(TARGET.encode())
         arguments = abi.sized(
@@ -102,18 +102,19 @@ class Bridge:
         )
         if _Unary(api.type_register)(ctypes.addressof(arguments)):
             raise FusionError("XLA refused to register the state of hlo-fusion's custom call")
-        self._site_api = ctypes.create_string_buffer(ctypes.string_at(self._process.api, api.struct_size))
-        site_api = abi.Api.from_buffer(self._site_api)
-        site_api.future_create = self._address("future_create")
-        site_api.future_set_available = self._address("future_done")
-        site_api.future_set_error = self._address("future_failed")
-        self._process.site_api = ctypes.addressof(site_api)
+        self._process.site_api = self._api_with(
+            future_create="future_create", future_set_available="future_done", future_set_error="future_failed"
+        )
+        self._process.python_api = self._api_with(context_get="callbacks_get", state_get="no_state")
 
-    def error(self, message: str) -> int:
-        """A new `XLA_FFI_Error`, which XLA frees once a handler returns it."""
-        text = ctypes.create_string_buffer(message.encode(errors="backslashreplace"))
-        arguments = abi.sized(abi.ErrorArguments, message=ctypes.addressof(text), code=abi.INTERNAL)
-        return _Unary(self._api.error_create)(ctypes.addressof(arguments))
+    def _api_with(self, **functions: str) -> int:
+        """The address of a copy of XLA's API, in which functions of the glue replace some of XLA's."""
+        size = abi.Api.from_address(self._process.api).struct_size
+        self._apis.append(ctypes.create_string_buffer(ctypes.string_at(self._process.api, size)))
+        api = abi.Api.from_buffer(self._apis[-1])
+        for member, function in functions.items():
+            setattr(api, member, self._address(function))
+        return ctypes.addressof(api)
 
     def reserve(self, key: int) -> Lease:
         """Let XLA compile calls of the program `key`. They must not run until it is defined."""

@@ -7,9 +7,9 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
-import jax
 from jaxlib.mlir import ir
 
+from emitters.dispatch import check_names
 from fusion.jax_backend import long_calls, report, sharding, stablehlo
 from fusion.jax_backend.bridge import bridge
 from fusion.jax_backend.partitioning import partition
@@ -17,10 +17,19 @@ from fusion.jax_backend.placement import Leftover, Placement
 from fusion.jax_backend.private import Request
 from fusion.jax_backend.programs import Program, compile_program, new_key
 from fusion.jax_backend.regions import Segment, Splitter
-from fusion.jax_backend.stablehlo import attributes_of, body_of, functions, is_token, ops_of, terminator, tokens_last
+from fusion.jax_backend.stablehlo import (
+    attributes_of,
+    body_of,
+    functions,
+    is_token,
+    nested_ops,
+    ops_of,
+    terminator,
+    tokens_last,
+)
 from fusion.options import Options
 from fusion.runtime.background import in_background
-from fusion.toolchain.targets import GPU_TARGET_NAMES
+from fusion.toolchain.targets import GPU_TARGET_NAMES, check_runnable, resolve_target
 from hlo.errors import FusionError, UnsupportedError
 from hlo.ir import Module
 from hlo.read.lowering import run_passes
@@ -46,14 +55,17 @@ def compile_request(request: Request) -> Any:
     start, options = time.perf_counter(), Options.resolve(strict_ieee=request.keeps_subnormals or None)
     if options.target in GPU_TARGET_NAMES:
         raise FusionError(f"under JAX the target must be a CPU, but FUSION_TARGET is {options.target}")
+    check_runnable(resolve_target(options.target, options.arch))
     with request.module.context, ir.Location.unknown():
         name = request.module.operation.attributes["sym_name"].value
         try:
             outcome = _compile(request, options)
-        except UnsupportedError as error:
-            outcome = Outcome(None, [], [Leftover("the whole function", str(error), foreign=False)])
+        except Exception as error:  # one of our limits or faults, which must not stop a program that XLA can run
+            check_names(options.config())
+            reason = str(error) if isinstance(error, FusionError) else f"{type(error).__name__}: {error}"
+            outcome = Outcome(None, [], [Leftover("the whole function", reason, foreign=False, cause=error)])
+    executable = outcome.executable or request.compile_unchanged()  # first, since XLA may refuse the module too
     report.fallbacks(outcome.leftovers, options)
-    executable = outcome.executable or request.compile_unchanged()
     if options.log:
         report.log(name, outcome.programs, outcome.leftovers, time.perf_counter() - start)
     return executable
@@ -64,11 +76,7 @@ def _compile(request: Request, options: Options) -> Outcome:
         return Outcome(None, [], [])
     if not sharding.needs_partitioning(request.module):
         return _place_and_compile(request, request.module, options)
-    local = partition(request)
-    try:
-        return _place_and_compile(request, local, options)
-    except jax.errors.JaxRuntimeError as error:  # XLA has just compiled the module as it came
-        raise UnsupportedError(f"it is sharded automatically, and XLA refuses its partitioned form: {error}") from None
+    return _place_and_compile(request, partition(request), options)
 
 
 def _place_and_compile(request: Request, module: Any, options: Options) -> Outcome:
@@ -90,7 +98,7 @@ def _place_and_compile(request: Request, module: Any, options: Options) -> Outco
 
 def _rewrite(module: Any, placement: Placement, shared: bool) -> tuple[Any, list[Part]] | None:
     """The module for XLA and the parts for us, or None if more ops turned out to need XLA."""
-    if placement.leftovers or sharding.has_peers(module):
+    if placement.splits:
         source = result = stablehlo.copy_module(module)
         main, splitter = functions(result)["main"], Splitter(result, placement.stays)
         reuse = {number: body_of(main).arguments[argument] for number, argument in _donations(main).items()}
@@ -110,9 +118,15 @@ def _rewrite(module: Any, placement: Placement, shared: bool) -> tuple[Any, list
             if name != "main":
                 function.attributes["sym_visibility"] = ir.StringAttr.get("private")
         run_passes(result.operation, "symbol-dce")
-    if not sharding.has_peers(module) and any(long_calls.is_long(part.module.entry) for part in parts):
+    if parts and not sharding.has_peers(module) and not _is_short(result, parts):  # with peers no call is inline
         long_calls.add_flops_to_count(functions(result)["main"], parts[0].key)
     return result, parts
+
+
+def _is_short(module: Any, parts: list[Part]) -> bool:
+    if any(op.name == "stablehlo.while" for op in nested_ops(module.operation)):
+        return False
+    return sum(long_calls.nanoseconds(part.module.entry, part.donated) for part in parts) < long_calls.SHORT_NANOSECONDS
 
 
 def _compile_both(

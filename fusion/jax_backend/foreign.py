@@ -43,6 +43,11 @@ class ForeignCall:
     def is_python_callback(self) -> bool:
         return self.target in PYTHON_CALLBACKS
 
+    @property
+    def may_await_threads(self) -> bool:
+        """Whether the handler may hand its work to XLA's thread pool, and return a future for it."""
+        return not self.is_python_callback and not self.target.startswith("lapack_")
+
 
 class _NotCallable(Exception):
     pass

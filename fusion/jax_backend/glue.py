@@ -22,7 +22,8 @@ def glue_code(config: Config) -> ObjectCode:
     """Functions named `glue_...`. The first to call is `glue_start`, with the address of an `abi.Process`."""
     with new_context(), ir.Location.unknown():
         module = ir.Module.create()
-        for define in (_start, _instantiate, _retain, _release, _execute, _future_create, _future_done, _future_failed):
+        api = (_future_create, _future_done, _future_failed, _callbacks_get, _no_state)
+        for define in (_start, _instantiate, _retain, _release, _execute, *api):
             b = SystemBuilder(module, "glue" + define.__name__, 1, config, S64, public=True)
             b.finish(define(b, *b.words).raw)
         b = SystemBuilder(module, "glue_hook", 3, config, S32, public=True)
@@ -123,7 +124,7 @@ def _execute(b: SystemBuilder, address: Value) -> Value:
         table = b.stack((program["arguments"] + program["results"]) * WORD)
         for side, start in (("arguments", table), ("results", table + program["arguments"] * WORD)):
             buffers = frame.part(side)["items"]
-            with b.count(0, program[side]) as number:  # any tokens come last
+            with b.count(0, program[side]) as number:  # any tokens and spare results come last
                 b.store(start + number * WORD, Struct(b, abi.Buffer, _item(b, buffers, number))["data"])
         with b.count(0, program["fresh_count"]) as number:
             fresh = program.follow("fresh", abi.Fresh, number)
@@ -145,17 +146,35 @@ def _hook(b: SystemBuilder, address: Value, number: Value, table: Value) -> Valu
     host = Struct(b, abi.Host, address)
     site = host.follow("program", abi.Program).follow("sites", abi.Site, number.to(S32).to(S64))
     error = _choose(
-        b, site["callback"].ne(0), lambda: _call_python(b, site, table), lambda: _call_handler(b, host, site, table)
+        b, site["callbacks"].ne(0), lambda: _call_python(b, site, table), lambda: _call_handler(b, host, site, table)
     )
     host.set(error=error)
     return error.ne(0).to(S32)
 
 
 def _call_python(b: SystemBuilder, site: Struct, table: Value) -> Value:
-    # ctypes swallows a KeyboardInterrupt that arrives before the callback's first line, so success is said aloud.
-    outcome = Struct.local(b, abi.Future, ready=0, error=0)
-    b.call_address(site["callback"], table, outcome.address)
-    return _choose(b, outcome["ready"].ne(0), lambda: outcome["error"], lambda: _error(b, "interrupted", abi.UNKNOWN))
+    """Through jaxlib's handler, whose one operand is the driver's table. See `sites._python` for the reason."""
+    buffer, pointers = Struct.local(b, abi.Buffer), b.local()
+    buffer.copy(site.follow("operands", abi.Operand).part("buffer"))
+    buffer.set(data=table)
+    b.store(pointers, buffer.address)
+    frame = Struct.local(b, abi.Frame)
+    frame.copy(site.follow("frame", abi.Frame))
+    frame.set(api=_process(b)["python_api"], context=site["callbacks"])
+    frame.part("arguments").set(items=pointers)
+    return b.call_address(site["handler"], frame.address, result=S64)
+
+
+def _callbacks_get(b: SystemBuilder, address: Value) -> Value:
+    arguments = Struct(b, abi.ContextArguments, address)
+    arguments.set(data=arguments["context"])
+    return b.word(0)
+
+
+def _no_state(b: SystemBuilder, address: Value) -> Value:
+    """The state of jaxlib's handler serves only to transpose results, and it is given none."""
+    Struct(b, abi.StateArguments, address).set(state=0)
+    return b.word(0)
 
 
 def _call_handler(b: SystemBuilder, host: Struct, site: Struct, table: Value) -> Value:

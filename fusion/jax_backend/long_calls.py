@@ -1,12 +1,13 @@
-"""Sending long calls to XLA's own thread, so that Python runs ahead of them and Ctrl-C need not wait.
+"""Sending calls to XLA's own thread, so that Python runs ahead of them and Ctrl-C need not wait.
 
 XLA runs an executable on the calling thread if it counts under 1,000 flops in it, and it counts none in a custom call.
-That saves short calls two switches of thread, so only a long one is given flops to count.
+That saves two switches of thread, so a call that is provably short is left so. Any other is given flops to count.
 """
 
 from __future__ import annotations
 
 import math
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -15,48 +16,76 @@ from jaxlib.mlir import ir
 from fusion.jax_backend import stablehlo
 from hlo import ops
 from hlo.ir import Computation, Instruction
+from hlo.opcodes import OPCODES
+from hlo.passes.simplify.induction import analyze_induction
 
-# Estimates, in multiply-adds of a matrix product. The limit is some tens of milliseconds, which hides the switches.
-_LONG_WORK = 4e9
-_WORK_PER_ELEMENT = 16
-# So a loop with no constant bound is long once one trip alone takes about as long as the switches.
-_UNKNOWN_TRIPS = 1000
+# From here on the two switches of thread, some 20 us, are lost in the noise of a call.
+SHORT_NANOSECONDS = 500_000
+
+# Estimates for two cores with AVX-512, in nanoseconds.
+_PER_OP = 1
+_PER_VECTOR_OP = 0.008  # for each element, and each unit of `Opcode.cost`
+_PER_MULTIPLY_ADD = 0.005
+_PER_SCALAR_STEP = 0.5  # of a sort, a scatter or a library's solver
+_PER_BYTE = 0.02  # read from an argument or written to a result
 
 _COUNTED_FLOPS = 2048
 
 
-def is_long(computation: Computation) -> bool:
-    work: dict[Computation, float] = {}
-    pending = [computation]
+def nanoseconds(entry: Computation, donated: Collection[int]) -> float:
+    """An estimate of the longest that a call can take, which is infinite if a loop has no known trip count."""
+    times: dict[Computation, float] = {}
+    pending = [entry]
     while pending:
         instructions = pending[-1].instructions
-        callees = [inner for op in instructions if op.kind == "control" for inner in op.computations()]
-        if missing := [inner for inner in callees if inner not in work]:
+        if missing := [inner for op in instructions for inner in op.computations() if inner not in times]:
             pending += dict.fromkeys(missing)
         else:
-            work[pending.pop()] = sum(_work(op, work) for op in instructions)
-    return work[computation] >= _LONG_WORK
+            times[pending.pop()] = sum(_time(op, times) for op in instructions)
+    written = sum(root.shape.bytes for number, root in enumerate(entry.roots) if number not in donated)
+    return times[entry] + _PER_BYTE * written
 
 
-def _work(op: Instruction, of_callees: dict[Computation, float]) -> float:
-    if op.kind == "control":
-        inside = max((of_callees[inner] for inner in op.computations()), default=0)
-        return inside * _trips(op["condition"]) if op.opcode == "while" else inside
+def _time(op: Instruction, of_callees: dict[Computation, float]) -> float:
+    inside = [of_callees[inner] for inner in op.computations()]
+    if op.opcode == "while":
+        trips = analyze_induction(op, _bounds).trips
+        return math.inf if trips is None else (trips + 1) * (_PER_OP + sum(inside))
+    if math.inf in inside or (op.kind == "control" and op.opcode != "custom_call"):
+        return max(inside, default=0)
+    return 0 if op.kind == "source" else _PER_OP + _own_time(op)
+
+
+def _bounds(value: Instruction) -> tuple[int, int]:
+    constant = ops.splat_value(value)
+    return value.dtype.integer_range if constant is None else (int(constant), int(constant))
+
+
+def _own_time(op: Instruction) -> float:
+    size = max((shape.size for shape in (*op.shapes, *(operand.shape for operand in op.operands))), default=0)
+    if op.opcode in ("dynamic_slice", "slice", "gather"):  # they read no more than they give
+        return op.shape.size * (_PER_SCALAR_STEP if op.opcode == "gather" else _PER_VECTOR_OP)
+    if op.opcode == "dynamic_update_slice":
+        return op.operands[1].shape.bytes * _PER_BYTE
+    if op.opcode == "scatter":
+        return op.operands[-1].shape.size * _PER_SCALAR_STEP
+    read = _PER_BYTE * sum(operand.shape.bytes for operand in op.operands if operand.kind == "source")
     if op.opcode == "dot":
-        return op.shape.size * math.prod(op.operands[0].dims[d] for d in op["lhs_contracting"])
+        return read + _PER_MULTIPLY_ADD * op.shape.size * math.prod(
+            op.operands[0].dims[d] for d in op["lhs_contracting"]
+        )
     if op.opcode == "convolution":
-        return op.shape.size * op.operands[1].shape.size / max(1, op.operands[1].dims[op["rhs_dims"][0]])
-    if op.kind in ("source", "movement"):
-        return 0
-    return _WORK_PER_ELEMENT * op.operands[-1 if op.opcode == "scatter" else 0].shape.size
-
-
-def _trips(condition: Computation) -> float:
-    """Right for the loops of `scan` and `fori_loop`, which count from zero up to a constant."""
-    (test,) = condition.roots
-    counts = test.opcode == "compare" and test["direction"] == "LT" and test.operands[1].dtype.is_integer
-    limit = ops.splat_value(test.operands[1]) if counts else None
-    return _UNKNOWN_TRIPS if limit is None else max(0, int(limit))
+        weights = op.operands[1]
+        return read + _PER_MULTIPLY_ADD * op.shape.size * weights.shape.size / max(1, weights.dims[op["rhs_dims"][0]])
+    if op.opcode in ("reduce_window", "select_and_scatter"):
+        return read + _PER_VECTOR_OP * size * math.prod(op["window_dimensions"])
+    if op.opcode in ("sort", "fft", "top_k"):
+        return _PER_SCALAR_STEP * size * math.log2(size + 1)
+    if op.opcode in ("custom_call", "cholesky", "potrf", "getrf", "triangular_solve"):  # cubic in a matrix's order
+        return _PER_SCALAR_STEP * size * min((d for each in op.operands for d in each.dims[-2:]), default=1)
+    if op.opcode == "cumulative":
+        return _PER_SCALAR_STEP * size
+    return read + _PER_VECTOR_OP * size * max(OPCODES[op.opcode].cost, op.kind == "reduction")
 
 
 def add_flops_to_count(main: Any, key: int) -> None:

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from jax.extend.mlir import hlo_to_stablehlo
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import sdy
 
@@ -96,7 +95,7 @@ def _partitioned_by_xla(request: private.Request) -> tuple[Any, Any]:
             raise UnsupportedError("it is sharded automatically, and XLA does not show its partitioned form")
         proto = first_field(dumps[0].read_bytes()) or b""  # the module in an `HloProto`
     try:
-        local = ir.Module.parse(hlo_to_stablehlo(proto))
+        local = ir.Module.parse(private.hlo_to_stablehlo(proto))
     except (RuntimeError, ir.MLIRError) as error:
         raise UnsupportedError(
             f"it is sharded automatically, and its partitioned form is not StableHLO: {error}"

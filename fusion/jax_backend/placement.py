@@ -31,6 +31,7 @@ class Leftover:
     name: str
     reason: str
     foreign: bool
+    cause: Exception | None = None
 
 
 class Placement:
@@ -51,13 +52,21 @@ class Placement:
         self._names.add(op.name)
         self.leftovers.setdefault(_signature(op), Leftover(name, reason, foreign))
 
+    @property
+    def splits(self) -> bool:
+        """Whether XLA runs ops of its own between our calls."""
+        return self._has_peers or bool(self.leftovers)
+
     def import_function(self, module: Any, function: str) -> Module | None:
         """The function, or None if it has ops that must stay with XLA. Those are noted."""
+        splits = self.splits
         refused: list[Any] = []
         lone_collectives: list[Any] = []
 
         def foreign(op: Any) -> Hashable | None:
-            if op.name == CUSTOM_CALL and (call := describe_call(op)):
+            call = describe_call(op) if op.name == CUSTOM_CALL else None
+            # XLA may run the calls of a split module on its thread pool, where ours must not wait for that pool.
+            if call and not (splits and call.may_await_threads):
                 return call
             if op.name in _COLLECTIVES:  # with no peers, the importer knows what most of them come to
                 lone_collectives.append(op)

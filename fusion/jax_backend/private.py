@@ -15,6 +15,7 @@ import numpy as np
 from hlo.errors import FusionError
 
 OLDEST_TESTED, NEWEST_TESTED = (0, 10, 2), (0, 12, 2)
+_NOT_STARTED = "it starts when it is first asked for by name"
 _COMPILE_PARAMETERS = ("computation", "compile_options", "host_callbacks", "executable_devices")
 
 
@@ -32,13 +33,30 @@ def _advice(version: str) -> str:
     )
 
 
-def register_backend_factory(name: str, factory: Callable[[], Any], priority: int) -> None:
-    try:
-        from jax._src.xla_bridge import register_backend_factory
-    except ImportError:  # the public home takes some 50 ms to import
-        from jax.extend.backend import register_backend_factory
+def register_backend(name: str, make_client: Callable[[], Any], priority: int) -> None:
+    """JAX starts every backend that it knows of. This one starts only if it is named, then or later."""
+    from jax._src import xla_bridge
 
-    register_backend_factory(name, factory, priority=priority, fail_quietly=True)
+    def factory() -> Any:
+        if name not in requested_platforms():
+            raise FusionError(_NOT_STARTED)
+        return make_client()
+
+    stock = xla_bridge.canonicalize_platform  # JAX calls it just before it looks a backend up by name
+
+    def canonicalize_platform(platform: str) -> str:
+        if platform == name:
+            with xla_bridge._backend_lock:
+                if xla_bridge._backend_errors.get(name) == _NOT_STARTED:
+                    try:
+                        xla_bridge._backends[name] = make_client()
+                        del xla_bridge._backend_errors[name]
+                    except FusionError as error:
+                        xla_bridge._backend_errors[name] = str(error)
+        return stock(platform)
+
+    xla_bridge.register_backend_factory(name, factory, priority=priority, fail_quietly=True)
+    xla_bridge.canonicalize_platform = canonicalize_platform
 
 
 def make_cpu_client() -> Any:
@@ -136,6 +154,20 @@ def stateless_handler(target: str) -> Any:
     except jax.errors.JaxRuntimeError:
         return None
     return stages["execute"]
+
+
+def python_callback_handler() -> Any:
+    """The capsule of the FFI handler with which jaxlib calls Python."""
+    from jaxlib import xla_client
+
+    return xla_client.custom_call_targets("cpu")["xla_ffi_python_cpu_callback"]["execute"]
+
+
+def hlo_to_stablehlo(module_proto: bytes) -> bytes:
+    """Importing its public home, `jax.extend`, adds to the key of JAX's caches, and so has functions traced again."""
+    from jaxlib import _jax
+
+    return _jax.mlir.hlo_to_stablehlo(module_proto)
 
 
 def hlo_text(module_proto: bytes) -> str:

@@ -107,15 +107,25 @@ class Splitter:
         kind = ir.FunctionType.get([value.type for value in inputs], [value.type for value in outputs])
         attributes = {"sym_name": ir.StringAttr.get(name), "function_type": ir.TypeAttr.get(kind)}
         body = stablehlo.create_function(self._module, attributes)
-        call = stablehlo.create_call(inputs, kind.results, ir.InsertionPoint(end))
-        for old, new in zip(outputs, call.results, strict=True):
+        call = stablehlo.create_call(inputs, [*kind.results, *_spare_result(outputs)], ir.InsertionPoint(end))
+        results = list(call.results)[: len(outputs)]
+        for old, new in zip(outputs, results, strict=True):
             old.replace_all_uses_with(new)
-        inside = dict(zip((*inputs, *call.results), (*body.arguments, *outputs), strict=True))
+        inside = dict(zip((*inputs, *results), (*body.arguments, *outputs), strict=True))
         done = ir.Operation.create("func.return", operands=outputs, ip=ir.InsertionPoint(body))
         for op in ops:
             op.move_before(done)
             stablehlo.replace_operands(op, inside)
         self.segments.append(Segment(name, call, donated))
+
+
+def _spare_result(outputs: list[Any]) -> list[Any]:
+    """An empty result that nothing reads, which keeps a call with several results from becoming a root.
+
+    XLA replaces a tuple of all the results of a call by the call. Its passes on loops then take operand `i` of the
+    body's root for the next value of carry `i`, and so take a counter that the call reads for an invariant.
+    """
+    return [ir.RankedTensorType.get([0], ir.IntegerType.get_signless(8))] if len(outputs) > 1 else []
 
 
 def _touches_tuple(op: Any) -> bool:

@@ -15,7 +15,7 @@ from hlo.errors import UnsupportedError
 
 
 class FallbackWarning(UserWarning):
-    """An op runs on XLA because it has no emitter."""
+    """An op runs on XLA because it has no emitter, or a function does because it is past one of our limits."""
 
 
 def fallbacks(leftovers: Sequence[Leftover], options: Options) -> None:
@@ -23,7 +23,8 @@ def fallbacks(leftovers: Sequence[Leftover], options: Options) -> None:
     by_name = {leftover.name: leftover for leftover in reversed(leftovers) if not leftover.foreign}
     for name, leftover in by_name.items():
         if options.fallback == "error":
-            raise UnsupportedError(f"{name} would run on XLA, which fallback=error forbids: {leftover.reason}")
+            message = f"{name} would run on XLA, which fallback=error forbids: {leftover.reason}"
+            raise UnsupportedError(message) from leftover.cause
         warnings.warn(f"hlo-fusion runs {name} on XLA: {leftover.reason}", FallbackWarning, stacklevel=1)
 
 

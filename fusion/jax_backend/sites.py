@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 import ctypes
-import traceback
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from fusion.jax_backend import abi, private
-from fusion.jax_backend.bridge import bridge, function_address
 from fusion.jax_backend.foreign import Attributes, ForeignCall, Numbers
 from fusion.runtime.arrays import logical_view
+from hlo.dtypes import S64
 from hlo.errors import FusionError
 from hlo.shape import Shape
 
-_Callback = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
@@ -41,19 +40,28 @@ class SiteTable:
         return self._keep((ctypes.c_int64 * (len(data) // 8 + 1)).from_buffer_copy(data + bytes(8)))
 
     def _python(self, call: ForeignCall, host_callbacks: Sequence[Callable[..., Any]]) -> Any:
+        """jaxlib's handler marks the thread as being in a callback, and nothing else can. XLA then runs what the
+        callback dispatches on that same thread, instead of queueing it for threads that may all be waiting for it.
+        """
         index = dict(call.attributes)["index"]
         assert isinstance(index, Numbers)
         number = int(np.frombuffer(index.data, np.uint64)[0])
         if number >= len(host_callbacks):
             raise FusionError("the program calls a Python callback that does not exist in this process")
-        callback = _Callback(_PythonSite(call, host_callbacks[number]))
-        self._kept.append(callback)
-        return abi.Site(callback=function_address(callback))
+        table = Shape(S64, (sum(shape is not None for shape in (*call.operands, *call.results)),))
+        only = (("index", Numbers("u64", bytes(8), None)),)
+        site = self._site(ForeignCall(call.target, (table,), (), only, ()), private.python_callback_handler())
+        callbacks = self._array(ctypes.py_object, [partial(_run_callback, call, host_callbacks[number])])
+        site.callbacks = self._keep(abi.Callbacks(callbacks, 1))
+        return site
 
     def _ffi(self, call: ForeignCall) -> Any:
         handler = private.stateless_handler(call.target)
         if handler is None:
             raise FusionError(f"the program calls {call.target}, which is not registered in this process")
+        return self._site(call, handler)
+
+    def _site(self, call: ForeignCall, handler: Any) -> Any:
         shapes = (*call.operands, *call.results)
         slots = iter(range(len(shapes)))
         operands = [abi.Operand(self._buffer(shape), next(slots) if shape else -1) for shape in shapes]
@@ -105,28 +113,14 @@ class SiteTable:
         return abi.ARRAY, abi.Array(dtype, value.count, data)
 
 
-class _PythonSite:
-    """Stands in for jaxlib's handler of Python callbacks, whose state only XLA can make."""
-
-    def __init__(self, call: ForeignCall, callback: Callable[..., Any]) -> None:
-        self._call, self._callback = call, callback
-        self._table = ctypes.c_int64 * sum(shape is not None for shape in (*call.operands, *call.results))
-
-    def __call__(self, table: int, outcome_address: int) -> None:
-        outcome = abi.Future.from_address(outcome_address)
-        try:
-            self._run(table)
-        except BaseException:  # nothing can unwind through the driver
-            outcome.error = bridge().error(f"CpuCallback error calling callback: {traceback.format_exc()}")
-        outcome.ready = 1
-
-    def _run(self, table: int) -> None:
-        addresses = iter(self._table.from_address(table))
-        # The callback may keep its arguments, and the arena will be reused.
-        arguments = [shape and _view(next(addresses), shape).copy() for shape in self._call.operands]
-        for value, shape in zip(self._callback(*arguments), self._call.results, strict=True):
-            if shape:
-                _view(next(addresses), shape)[...] = value
+def _run_callback(call: ForeignCall, callback: Callable[..., Any], table: np.ndarray) -> tuple[()]:
+    addresses = iter(table.tolist())
+    # The callback may keep its arguments, and the arena will be reused.
+    arguments = [shape and _view(next(addresses), shape).copy() for shape in call.operands]
+    for value, shape in zip(callback(*arguments), call.results, strict=True):
+        if shape:
+            _view(next(addresses), shape)[...] = value
+    return ()
 
 
 def _view(address: int, shape: Shape) -> np.ndarray:

@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -70,6 +71,31 @@ def test_every_device_runs_our_kernels(python):
         np.testing.assert_allclose(mapped(x[:4]), x[:4] / x[:4].sum(0), 1e-5)
     """
     python(script, JAX_PLATFORMS="", JAX_NUM_CPU_DEVICES="4")
+
+
+def test_loops_around_collectives_end_and_callbacks_may_call_jit(python):
+    script = """
+        import jax, jax.numpy as jnp, numpy as np
+
+        mesh = jax.sharding.Mesh(np.array(jax.devices()), "d")
+        rows, x = jax.NamedSharding(mesh, jax.P("d")), np.arange(8 * mesh.size, dtype="f")
+
+        def step(carry):
+            return carry[0] + 1, carry[1] - 0.5 * carry[1].mean()
+
+        halve = jax.jit(lambda u: jax.lax.while_loop(lambda c: (c[0] < 3) & (c[1].max() > 1), step, (0, u)))
+        steps, u = halve(jax.device_put(np.full_like(x, 1024), rows))
+        assert (steps, np.asarray(u)[0]) == (3, 128)
+        roll = jax.jit(lambda u: jax.lax.fori_loop(0, 3, lambda _, u: jnp.roll(u, 1), u))
+        np.testing.assert_array_equal(roll(jax.device_put(x, rows)), np.roll(x, 3))
+
+        grow = jax.jit(lambda v: jax.lax.while_loop(lambda v: v[0] < 1000, lambda v: v + 1000, v))
+        grow(x[:8])
+        call = lambda v: jax.pure_callback(lambda v: np.asarray(grow(np.asarray(v))), v, v)
+        mapped = jax.shard_map(call, mesh=mesh, in_specs=jax.P("d"), out_specs=jax.P("d"), check_vma=False)
+        np.testing.assert_array_equal(jax.jit(mapped)(x), x + 1000)
+    """
+    python(script, JAX_NUM_CPU_DEVICES=str(min(2 * os.cpu_count(), 32)))  # callbacks fill XLA's pool
 
 
 def test_two_processes_train_as_one_does():

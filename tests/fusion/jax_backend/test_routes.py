@@ -2,8 +2,10 @@ import gc
 import pickle
 import re
 import threading
+import tomllib
 import warnings
 from dataclasses import replace
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -15,8 +17,9 @@ from jax.experimental import checkify, serialize_executable
 import fusion.jax_backend
 import fusion.options
 from fusion import FusionError
-from fusion.jax_backend import private
+from fusion.jax_backend import placement, private
 from fusion.jax_backend.bridge import bridge
+from fusion.jax_backend.report import FallbackWarning
 from fusion.toolchain import targets
 
 X = np.linspace(-2, 2, 12, dtype=np.float32).reshape(3, 4)
@@ -28,24 +31,67 @@ def opcodes(hlo):
 
 
 def test_the_whole_of_main_is_one_call_with_no_copies(same_as_stock):
-    def function(x, n):
-        y = jax.lax.fori_loop(0, n, lambda _, x: jnp.tanh(x) + 1, x)
+    def function(x):
+        y = jax.lax.fori_loop(0, 3, lambda _, x: jnp.tanh(x) + 1, x)
         return y, y, x, jax.grad(lambda x: jnp.sin(x).sum())(x), x > 0
 
-    assert opcodes(same_as_stock(function, X, 3)) == ["custom-call"]
+    assert opcodes(same_as_stock(function, X)) == ["custom-call"]
 
 
-def test_only_a_long_call_is_dispatched_asynchronously(compiled):
-    def flops(steps):
-        def function(x):
-            return jax.lax.fori_loop(0, steps, lambda _, x: x * 3 + 1, x)
+def _counting(trips, first=0, step=1):
+    def function(x):
+        return jax.lax.while_loop(lambda c: c[0] < trips, lambda c: (c[0] + step, c[1] * 3 + 1), (first, x))[1]
 
-        run, args = compiled(function, np.zeros(1024, np.uint8))
-        assert "fusion" not in opcodes(run.as_text())
-        assert (np.asarray(run(*args)) == (pow(3, steps, 512) - 1) // 2).all()
-        return run.cost_analysis().get("flops", 0)
+    return function
 
-    assert flops(10) < 1000 < flops(200_000)  # XLA's own rule
+
+@pytest.mark.parametrize(
+    "function, shape, inline",
+    [
+        (lambda x: x * 2 + 1, (8,), True),
+        (lambda x: x[5] + 1, (2048, 2048), True),
+        (
+            lambda x: jax.lax.fori_loop(0, 9, lambda _, x: jax.lax.scan(lambda c, y: (c + y, c), 0.0, x)[1], x),
+            (8,),
+            True,
+        ),
+        (_counting(10), (1024,), True),
+        (_counting(200_000), (1024,), False),
+        (_counting(10, first=-(10**9)), (8,), False),
+        (_counting(10, step=0), (8,), False),
+        (lambda x: jax.lax.while_loop(lambda x: x > 0, jnp.cos, x), (), False),
+        (lambda x: jax.lax.cond(x > 0, lambda: x, lambda: jax.lax.while_loop(jnp.isfinite, jnp.cos, x)), (), False),
+        (lambda x: x @ x, (512, 512), False),
+        (jnp.sort, (200_000,), False),
+        (jnp.linalg.eigvalsh, (300, 300), False),
+        (lambda x: jnp.broadcast_to(x, (4096, 4096)), (), False),
+    ],
+)
+def test_only_a_provably_short_call_runs_on_the_calling_thread(compiled, function, shape, inline):
+    run, _ = compiled(function, np.zeros(shape, np.float32))
+    assert "fusion" not in opcodes(run.as_text())
+    assert (run.cost_analysis().get("flops", 0) < 1000) == inline  # XLA's own rule
+
+
+@pytest.mark.parametrize("error", [FusionError("too deep"), RecursionError("too deep")])
+def test_a_function_past_our_limits_runs_on_xla(compiled, monkeypatch, error):
+    def fail(*_, **__):
+        raise error
+
+    monkeypatch.setattr(placement, "import_stablehlo", fail)
+    with pytest.raises(FusionError, match=r"fallback=error forbids.*too deep"):
+        compiled(lambda x: x * 7, X)
+    monkeypatch.setenv("FUSION_FALLBACK", "warn")
+    with pytest.warns(FallbackWarning, match="too deep"):
+        run, args = compiled(lambda x: x * 7, X)
+    np.testing.assert_array_equal(run(*args), X * 7)
+
+
+def test_a_bad_option_is_no_reason_to_fall_back(compiled, monkeypatch):
+    monkeypatch.setenv("FUSION_FALLBACK", "warn")
+    monkeypatch.setenv("FUSION_DISABLE", "nothing")
+    with pytest.raises(FusionError, match="cannot disable nothing"):
+        compiled(lambda x: x * 9, X)
 
 
 def test_the_default_backend_is_left_alone(device):
@@ -62,13 +108,27 @@ def test_jit_takes_the_backend_by_name(device):
     np.testing.assert_array_equal(function(X), X * 2)
 
 
-def test_starting_jax_does_not_import_the_compiler(python):
+def test_starting_jax_starts_no_client_and_compiling_traces_once(python):
     script = """
         import sys, jax
-        jax.numpy.exp(1.0), jax.devices("fusion")
-        assert not {"mlir", "llvmlite", "emitters", "hlo.ir", "jax.extend"} & sys.modules.keys()
+        from jax._src.xla_bridge import backends
+
+        jax.numpy.exp(1.0)
+        assert list(backends()) == ["cpu"]
+        x = jax.device_put(1.0, jax.devices("fusion")[0])
+        assert not {"mlir", "llvmlite", "emitters", "hlo.ir"} & sys.modules.keys()
+        traces = []
+        double = jax.jit(lambda x: traces.append(x) or 2 * x)
+        assert (double(x), double(x), len(traces)) == (2, 2, 1)
+        assert "jax.extend" not in sys.modules
     """
     python(script, JAX_PLATFORMS="")
+
+
+def test_pip_installs_no_jax_that_the_backend_refuses():
+    project = tomllib.loads((Path(__file__).parents[3] / "pyproject.toml").read_text())["project"]
+    (major, minor, _), oldest = private.NEWEST_TESTED, ".".join(map(str, private.OLDEST_TESTED))
+    assert f"jax>={oldest},<{major}.{minor + 1}" in project["dependencies"]
 
 
 @pytest.mark.parametrize(
