@@ -14,7 +14,7 @@ from indexing.rounding import round_up
 # 64 was a little slower on an ODE solver, HMC and NUTS, and 1,024 on the last two.
 SMALL_BYTES = 256
 
-# The driver runs on its caller's stack, which may be a small one.
+# Buffers on the stack share no space, so past this many bytes the arena's reuse keeps more of them in the cache.
 _STACK_BYTES = 64 << 10
 
 _NEVER = 0

@@ -1,142 +1,181 @@
-"""Generates `fusion_call`, which lends a compiled module an arena and runs it in its floating-point mode."""
+"""Generates `fusion_call`, which lends a compiled module a workspace and runs it there, in its floating-point mode.
+
+A workspace is one mapping: a guard, a stack, a header and then the arena. The driver and its kernels run on that stack,
+so their scratch never lies on the caller's. Idle workspaces wait in one pool for the process. Calls swap whole entries
+of the pool, so there is no lock to contend for, and none that a fork could leave held.
+"""
 
 from __future__ import annotations
 
 import ctypes
-import mmap
-import sys
 
 from mlir import ir
 
 from emitters.builder import Value
+from emitters.passes.scratch import STACK_BYTES
 from emitters.target import Config
 from fusion.runtime.system import WORD, SystemBuilder
 from hlo.dtypes import S32, S64
 
-OUT_OF_MEMORY = -12  # the status of a call that could get no arena
+OUT_OF_MEMORY = -12  # the status of a call that could get no workspace
 
 HUGE_PAGE = 2 << 20
 HUGE_ARENA_BYTES = 1 << 20  # an estimate: from here on, rounding up to huge pages at most doubles an arena
 HUGE_BUFFER_BYTES = 2 * HUGE_PAGE  # the least that holds a whole huge page wherever it starts
-IDLE_ARENAS = 32  # an arena that comes back when this many lie idle is unmapped
+IDLE_WORKSPACES = 32  # a workspace that comes back when this many lie idle is unmapped
+IDLE_BYTES = 256 << 20  # what the idle arenas hold beyond this goes back to the system
 
-_MADV_HUGEPAGE = 14
+# The pool is a weak symbol, so that all the object files of a program share it. Its name has the version of its layout.
+POOL_SYMBOL = "fusion_workspaces_v1"
+_HELD_BYTES = IDLE_WORKSPACES * WORD  # after the entries: the sum of their `_RESIDENT`
+
+# The header, in bytes from the arena. A workspace is named by the address of its arena.
+CALL_HOST = -WORD  # `i32 (ptr host, i64 site, ptr table, ptr arena)`: the host's function, on the caller's stack
+_CALLERS_STACK, _MAPPING, _CAPACITY, _RESIDENT = (-n * WORD for n in range(2, 6))
+_HEADER_BYTES = 128
+
+_GUARD_BYTES = HUGE_PAGE
+_MARGIN_BYTES = _GUARD_BYTES + STACK_BYTES + HUGE_PAGE  # all but the arena, with room to align it
 
 
 class ProgramRecord(ctypes.Structure):
-    """The first argument of `fusion_call`.
+    """The first argument of `fusion_call`. `huge_bytes` is what `huge_bytes_for` gives."""
 
-    Each entry of `idle` is zero or a mapping of `mapped_bytes`, whose first multiple of `alignment` is an arena. Calls
-    swap whole entries, so there is no lock to contend for, and none that a fork could leave held.
-    """
-
-    _fields_ = (
-        *((name, ctypes.c_int64) for name in ("entry", "constants", "float_mode", "mapped_bytes", "alignment")),
-        ("idle", ctypes.c_int64 * IDLE_ARENAS),
-    )
+    _fields_ = tuple((name, ctypes.c_int64) for name in ("entry", "constants", "float_mode", "huge_bytes"))
 
 
-def mapping_for(arena_bytes: int) -> tuple[int, int]:
-    """The `mapped_bytes` and `alignment` of a program with such an arena."""
-    if arena_bytes < HUGE_ARENA_BYTES:
-        return arena_bytes, mmap.PAGESIZE
-    return min(-(-arena_bytes // HUGE_PAGE) * HUGE_PAGE + HUGE_PAGE, 1 << 62), HUGE_PAGE
+def huge_bytes_for(arena_bytes: int) -> int:
+    """An arena in whole huge pages, or 0 for a small one, which fits any workspace."""
+    return 0 if arena_bytes < HUGE_ARENA_BYTES else min(-(-arena_bytes // HUGE_PAGE) * HUGE_PAGE, 1 << 62)
 
 
 def emit_arenas(module: ir.Module, config: Config) -> None:
     _emit_advise_huge_pages(SystemBuilder(module, "fusion_advise_huge_pages", 2, config, public=True))
-    _emit_take(SystemBuilder(module, "take_mapping", 1, config, S64))
-    _emit_give_back(SystemBuilder(module, "give_back_mapping", 2, config))
+    _emit_call_on_stack(SystemBuilder(module, "call_on_stack", 7, config, S32))
+    call_host = SystemBuilder(module, "call_host", 4, config, S32)
+    _emit_call_host(call_host)
+    _emit_map(SystemBuilder(module, "map_workspace", 1, config, S64), call_host)
+    _emit_take(SystemBuilder(module, "take_workspace", 1, config, S64))
+    _emit_give_back(SystemBuilder(module, "give_back_workspace", 2, config))
     _emit_call(SystemBuilder(module, "fusion_call", 3, config, S32, public=True))
-    _emit_free(SystemBuilder(module, "fusion_free_arenas", 1, config, public=True))
 
 
 def _field(b: SystemBuilder, program: Value, name: str) -> Value:
     return b.load(program + getattr(ProgramRecord, name).offset)
 
 
-def _idle_entry(program: Value, number: Value) -> Value:
-    return program + ProgramRecord.idle.offset + number * WORD
+def _pool(b: SystemBuilder) -> Value:
+    return b.global_word(POOL_SYMBOL, IDLE_WORKSPACES + 1, "weak")
+
+
+def _unmap(b: SystemBuilder, arena: Value) -> None:
+    b.call("munmap", b.load(arena + _MAPPING), b.load(arena + _CAPACITY) + _MARGIN_BYTES)
 
 
 def _emit_advise_huge_pages(b: SystemBuilder) -> None:
     """(address, bytes): ask for huge pages for the whole ones within a buffer. Its contents stay as they are."""
     start, size = b.words
-    if sys.platform == "linux":
+    if b.system.madv_hugepage is not None:
         with b.when(size >= HUGE_BUFFER_BYTES):
             first, end = (start + HUGE_PAGE - 1) & -HUGE_PAGE, (start + size) & -HUGE_PAGE
-            b.call("madvise", first, end - first, _MADV_HUGEPAGE)
+            b.call("madvise", first, end - first, b.system.madv_hugepage)
     b.finish()
 
 
+def _emit_call_on_stack(b: SystemBuilder) -> None:
+    """(top, old_top, function, four arguments) -> what the function returns. `old_top` gets the stack that is left."""
+    top, old_top, function, *arguments = b.words
+    b.store(old_top, b.switch_stack(top))
+    b.finish(b.call_address(function, *arguments, result=S32).raw)
+
+
+def _emit_call_host(b: SystemBuilder) -> None:
+    """(host, site, table, arena) -> status. The host may run Python, which checks the bounds of its thread's stack."""
+    host, site, table, arena = b.words
+    top = b.load(arena + _CALLERS_STACK)
+    b.finish(b.call("call_on_stack", top, b.local(), b.load(host), host, site, table, 0, result=S32).raw)
+
+
+def _emit_map(b: SystemBuilder, call_host: SystemBuilder) -> None:
+    """(huge bytes) -> a new workspace, or 0."""
+    (huge_bytes,) = b.words
+    capacity, system = huge_bytes.max(HUGE_ARENA_BYTES), b.system
+    mapping = b.call("mmap", 0, capacity + _MARGIN_BYTES, system.read_write, system.anonymous, -1, 0, result=S64)
+    arena = (mapping + _MARGIN_BYTES) & -HUGE_PAGE
+    with b.when(mapping.ne(-1)):
+        b.call("mprotect", mapping, _GUARD_BYTES, 0)
+        if system.madv_hugepage is not None:
+            with b.when(huge_bytes.ne(0)):
+                b.call("madvise", arena, capacity, system.madv_hugepage)
+        for field, value in ((_MAPPING, mapping), (_CAPACITY, capacity), (CALL_HOST, b.function_address(call_host))):
+            b.store(arena + field, value)
+    b.finish(mapping.ne(-1).select(arena, 0).raw)
+
+
 def _emit_take(b: SystemBuilder) -> None:
-    """(program) -> an idle mapping, or a new one, or -1."""
-    (program,) = b.words
-    size = _field(b, program, "mapped_bytes")
+    """(huge bytes) -> a workspace, or 0. A new one replaces an idle one that is too small, so their number stays."""
+    (huge_bytes,) = b.words
+    pool, zero = _pool(b), b.word(0)
 
     def try_entry(state: list[Value]) -> list[Value]:
-        entry = _idle_entry(program, state[0])
-        mapping = b.load(entry)
+        entry = pool + state[0] * WORD
+        idle = b.load(entry)
         taken = b.branch(
-            mapping.ne(0),
-            [mapping],
-            lambda: [b.compare_and_swap(entry, mapping, 0).select(mapping, 0)],
-            lambda: [mapping],
+            idle.ne(0), [zero], lambda: [b.compare_and_swap(entry, idle, 0).select(idle, 0)], lambda: [zero]
         )
         return [state[0] + 1, *taken]
 
-    def map_new() -> list[Value]:
-        access, kind = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
-        mapping = b.call("mmap", 0, size, access, kind, -1, 0, result=S64)
-        with b.when(mapping.ne(-1)):
-            b.call("fusion_advise_huge_pages", mapping, size)
-        return [mapping]
+    _, found = b.while_([zero, zero], lambda state: (state[0] < IDLE_WORKSPACES) & state[1].eq(0), try_entry)
 
-    _, found = b.while_([b.word(0), b.word(0)], lambda state: (state[0] < IDLE_ARENAS) & state[1].eq(0), try_entry)
-    b.finish(b.branch(found.ne(0), [found], lambda: [found], map_new)[0].raw)
+    def if_it_fits() -> list[Value]:
+        resident, fits = b.load(found + _RESIDENT), b.load(found + _CAPACITY) >= huge_bytes
+        with b.when(resident.ne(0)):
+            b.fetch_add(pool + _HELD_BYTES, -resident)
+        with b.when(~fits):
+            _unmap(b, found)
+        return [fits.select(found, 0)]
+
+    (arena,) = b.branch(found.ne(0), [zero], if_it_fits, lambda: [zero])
+    b.finish(
+        b.branch(arena.ne(0), [zero], lambda: [arena], lambda: [b.call("map_workspace", huge_bytes, result=S64)])[0].raw
+    )
 
 
 def _emit_give_back(b: SystemBuilder) -> None:
-    """(program, mapping)"""
-    program, mapping = b.words
+    """(workspace, huge bytes that the call used)"""
+    arena, huge_bytes = b.words
+    pool, used = _pool(b), b.load(arena + _RESIDENT).max(huge_bytes)
+    with b.when(used.ne(0)):
+        excess = (b.fetch_add(pool + _HELD_BYTES, used) + used - IDLE_BYTES).max(0).min(used)
+        with b.when(excess.ne(0)):
+            b.release_pages(arena + used - excess, excess)
+            b.fetch_add(pool + _HELD_BYTES, -excess)
+        b.store(arena + _RESIDENT, used - excess)
 
     def try_entry(state: list[Value]) -> list[Value]:
-        return [state[0] + 1, b.compare_and_swap(_idle_entry(program, state[0]), 0, mapping).to(S64)]
+        return [state[0] + 1, b.compare_and_swap(pool + state[0] * WORD, 0, arena).to(S64)]
 
-    _, kept = b.while_([b.word(0), b.word(0)], lambda state: (state[0] < IDLE_ARENAS) & state[1].eq(0), try_entry)
+    _, kept = b.while_([b.word(0), b.word(0)], lambda state: (state[0] < IDLE_WORKSPACES) & state[1].eq(0), try_entry)
     with b.when(kept.eq(0)):
-        b.call("munmap", mapping, _field(b, program, "mapped_bytes"))
+        b.fetch_add(pool + _HELD_BYTES, -b.load(arena + _RESIDENT))
+        _unmap(b, arena)
     b.finish()
 
 
 def _emit_call(b: SystemBuilder) -> None:
     """(program, buffers, host) -> status."""
     program, buffers, host = b.words
-    zero, failure = b.word(0), b.constant(OUT_OF_MEMORY, S32)
-    needs_arena = _field(b, program, "mapped_bytes").ne(0)
-    (mapping,) = b.branch(needs_arena, [zero], lambda: [b.call("take_mapping", program, result=S64)], lambda: [zero])
+    huge_bytes, failure = _field(b, program, "huge_bytes"), b.constant(OUT_OF_MEMORY, S32)
+    arena = b.call("take_workspace", huge_bytes, result=S64)
 
     def run() -> list[Value]:
-        entry, constants, mode, alignment = (
-            _field(b, program, name) for name in ("entry", "constants", "float_mode", "alignment")
-        )
+        entry, constants, mode = (_field(b, program, name) for name in ("entry", "constants", "float_mode"))
         callers_mode = b.get_float_mode()
         b.change_float_mode(callers_mode, mode)
-        status = b.call_address(entry, buffers, (mapping + alignment - 1) & -alignment, constants, host, result=S32)
+        stacks = arena - _HEADER_BYTES, arena + _CALLERS_STACK
+        status = b.call("call_on_stack", *stacks, entry, buffers, arena, constants, host, result=S32)
         b.change_float_mode(mode, callers_mode)
-        with b.when(needs_arena):
-            b.call("give_back_mapping", program, mapping)
+        b.call("give_back_workspace", arena, huge_bytes)
         return [status]
 
-    b.finish(b.branch(mapping.ne(-1), [failure], run, lambda: [failure])[0].raw)
-
-
-def _emit_free(b: SystemBuilder) -> None:
-    """(program): unmap the idle arenas."""
-    (program,) = b.words
-    with b.count(0, IDLE_ARENAS) as number:
-        entry = _idle_entry(program, number)
-        mapping = b.load(entry)
-        with b.when(mapping.ne(0) & b.compare_and_swap(entry, mapping, 0)):
-            b.call("munmap", mapping, _field(b, program, "mapped_bytes"))
-    b.finish()
+    b.finish(b.branch(arena.ne(0), [failure], run, lambda: [failure])[0].raw)

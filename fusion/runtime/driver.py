@@ -17,6 +17,7 @@ from emitters.builder.value import Value
 from emitters.target import Config
 from fusion.planning.kernels import SharedKernel
 from fusion.planning.program import Adopt, Buffer, Call, Copy, Foreign, Loop, Operation, Program, Space, Switch, walk
+from fusion.runtime.arena import CALL_HOST
 from fusion.runtime.copies import copy_kernel
 from fusion.runtime.pointers import PointerBuilder, declare_function, define_global, pointer_type
 from hlo.dtypes import PRED, S32, S64
@@ -193,11 +194,12 @@ class _Function:
             self.builder.call(self.driver.copy_kernel(size, exchange=False), [target, source])
 
     def _foreign(self, site: Foreign) -> None:
-        builder, host = self.builder, self.builder.arguments[3]
+        builder, (_, arena, _, host) = self.builder, self.builder.arguments
         for number, buffer in enumerate(site.operands + site.results):
             builder.store(builder.offset(self.foreign_table, 8 * number), self._address(buffer))
-        arguments = [host, builder.constant(site.site, S32).raw, self.foreign_table]
-        builder.store(self.status, builder.call(builder.load_entry(host, 0), arguments, [builder.type(S32)]).result)
+        arguments = [host, builder.constant(site.site, S64).raw, self.foreign_table, arena]
+        call_host = builder.load_entry(arena, CALL_HOST // 8)
+        builder.store(self.status, builder.call(call_host, arguments, [builder.type(S32)]).result)
 
     def _switch(self, index: Value, first: int, branches: Sequence[Sequence[Operation]]) -> None:
         """A binary search, in which an index out of range always takes the upper half."""

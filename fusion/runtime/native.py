@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 import os
 import threading
-import weakref
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,7 @@ from mlir import ir
 from emitters.builder import new_context
 from emitters.target import Config
 from fusion.options import Options, available_cpus
-from fusion.runtime.arena import HUGE_BUFFER_BYTES, OUT_OF_MEMORY, ProgramRecord, emit_arenas, mapping_for
+from fusion.runtime.arena import HUGE_BUFFER_BYTES, OUT_OF_MEMORY, ProgramRecord, emit_arenas, huge_bytes_for
 from fusion.runtime.pool import POOL_BYTES, emit_pool
 from fusion.runtime.system import float_mode
 from fusion.toolchain import Library, ObjectCode, compile_objects
@@ -57,7 +56,7 @@ def advise_huge_pages(buffer_address: int, size: int) -> None:
 
 
 class NativeProgram:
-    """A compiled module's `fusion_main` with its pool of arenas. Calls may overlap.
+    """A compiled module's `fusion_main`. Calls may overlap.
 
     `handle` is the first argument of `fusion_call`, and is valid while this object is alive. So is `keep_alive`, which
     should hold the code and the constants.
@@ -68,10 +67,9 @@ class NativeProgram:
     ) -> None:
         runtime = _runtime()
         mode = float_mode(resolve_target("host"), strict_ieee)
-        record = ProgramRecord(entry_address, constants_address or 0, mode, *mapping_for(arena_bytes))
-        self.handle = ctypes.addressof(record)
+        self._record = ProgramRecord(entry_address, constants_address or 0, mode, huge_bytes_for(arena_bytes))
+        self.handle = ctypes.addressof(self._record)
         self._call, self._keep_alive = runtime.call, keep_alive
-        weakref.finalize(self, runtime.free_arenas, ctypes.pointer(record)).atexit = False
 
     def call(self, buffers_address: int, host: int = 0) -> int:
         """Run without the GIL. The status is 0, `OUT_OF_MEMORY`, or that of a foreign call that failed."""
@@ -93,7 +91,6 @@ class _Runtime:
         self.library = Library(cached(cache_dir, lambda: ("runtime", config), lambda: runtime_code(config)))
         word = ctypes.c_void_p
         self.call = self._function("fusion_call", ctypes.c_int32, word, word, word)
-        self.free_arenas = self._function("fusion_free_arenas", None, word)
         self.advise_huge_pages = self._function("fusion_advise_huge_pages", None, word, word)
         self._reset_pool = self._function("fusion_reset_pool", None, word, word)
         self.start_pool()

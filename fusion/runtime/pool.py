@@ -11,20 +11,19 @@ cannot end while a claimed task is outstanding. So a member that arrives late ca
 
 from __future__ import annotations
 
-import signal
 from collections.abc import Callable
 
 from mlir import ir
 
 from emitters.builder import Value
 from emitters.passes.pool_calls import FORK_JOIN, PASSED_WORDS
+from emitters.passes.scratch import STACK_BYTES
 from emitters.target import Config
 from fusion.options import MAX_THREADS
 from fusion.runtime.system import ACQUIRE, RELEASE, SEQUENTIAL, WORD, SystemBuilder
 from hlo.dtypes import PRED, S32, S64, DType
 
 TEAMS = 8
-STACK_BYTES = 16 << 20  # address space only: a kernel's scratch is at most about 512 KB
 
 # A waiting thread spins, then also offers its core to others, then sleeps. The times are estimates: the first covers
 # the gap between two kernels, and the second the gap between two calls from Python.
@@ -238,9 +237,9 @@ def _emit_start_members(b: SystemBuilder, worker: SystemBuilder) -> None:
     b.call("pthread_attr_setstacksize", attributes, STACK_BYTES)
     # Workers inherit this mask, so that Ctrl-C and the like interrupt the program's own threads.
     b.call("sigfillset", blocked)
-    for fault in (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE):
-        b.call("sigdelset", blocked, int(fault))
-    b.call("pthread_sigmask", int(signal.SIG_BLOCK), blocked, previous)
+    for fault in b.system.faults:
+        b.call("sigdelset", blocked, fault)
+    b.call("pthread_sigmask", b.system.sig_block, blocked, previous)
     with b.count(b.load(team + _STARTED), members) as member:
         slot = _slot(team, member)
         b.store(slot + _TEAM, team)
@@ -249,7 +248,7 @@ def _emit_start_members(b: SystemBuilder, worker: SystemBuilder) -> None:
         b.call("pthread_cond_init", slot + _CONDITION, 0)
         with b.when(member.ne(0)):
             b.call("pthread_create", b.local(), attributes, b.function_address(worker), slot, result=S32)
-    b.call("pthread_sigmask", int(signal.SIG_SETMASK), previous, 0)
+    b.call("pthread_sigmask", b.system.sig_setmask, previous, 0)
     b.call("pthread_attr_destroy", attributes)
     b.store(team + _STARTED, members)
     b.finish()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -10,6 +9,7 @@ from mlir import ir
 
 from emitters.builder import Builder, Value
 from emitters.target import Config, Target
+from fusion.runtime.libc import system_of
 from fusion.runtime.pointers import call_attributes, pointer_type
 from fusion.toolchain.targets import is_x86
 from hlo.dtypes import S32, S64, DType
@@ -48,6 +48,7 @@ class SystemBuilder(Builder):
         if not public:
             self.function.attributes["sym_visibility"] = ir.StringAttr.get("private")
         self.words = [Value(self, argument, S64) for argument in self.arguments]
+        self.system = system_of(config.target)
         self._pointer_type = pointer_type()
 
     def word(self, value: Value | int) -> Value:
@@ -110,14 +111,27 @@ class SystemBuilder(Builder):
         attributes = {"elem_type": self.attribute("i8"), "alignment": self.attribute("16 : i64")}
         return self._address(self.op("llvm.alloca", [size.raw], [self._pointer_type], attributes).result)
 
-    def global_word(self, name: str) -> Value:
-        """The address of a word that all functions share. It starts as zero."""
+    def switch_stack(self, top: Value) -> Value:
+        """Run the rest of this function on the stack below `top`. The result is the top of the one that it leaves."""
+        old = self._address(self.op("llvm.intr.stacksave", [], [self._pointer_type]).result)
+        self.op("llvm.intr.stackrestore", [self._pointer(top)])
+        # An allocation whose size LLVM cannot know gives the function a frame pointer, by which it returns to the old.
+        room = self._pointer(self.stack(self.word(WORD) + (top & WORD)))
+        self.op("llvm.store", [old.raw, room], [], {"volatile_": self.attribute("unit")})
+        return old
+
+    def release_pages(self, start: Value, size: Value) -> None:
+        """Give whole pages back to the system. Their addresses stay valid, and their contents are lost."""
+        self.call("madvise", start, size, self.system.madv_discard)
+
+    def global_word(self, name: str, words: int = 1, linkage: str = "internal") -> Value:
+        """The address of words that all functions share. They start as zero."""
         if name not in ir.SymbolTable(self.module.operation):
             attributes = {
                 "sym_name": ir.StringAttr.get(name),
-                "global_type": ir.TypeAttr.get(self.type(S64)),
-                "linkage": self.attribute("#llvm.linkage<internal>"),
-                "value": self.attribute("0 : i64"),
+                "global_type": self.attribute(f"!llvm.array<{words} x i64>"),
+                "linkage": self.attribute(f"#llvm.linkage<{linkage}>"),
+                "value": self.attribute(f"dense<0> : tensor<{words}xi64>"),
             }
             with self.inside(self.module.body):
                 self.op("llvm.mlir.global", [], [], attributes, 1)
@@ -172,7 +186,7 @@ class SystemBuilder(Builder):
 
     def nanoseconds(self) -> Value:
         now = self.local(2)
-        self.call("clock_gettime", time.CLOCK_MONOTONIC, now)
+        self.call("clock_gettime", self.system.clock_monotonic, now)
         return self.load(now) * 1_000_000_000 + self.load(now + WORD)
 
     def get_float_mode(self) -> Value:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-
 from mlir import ir
 
 from emitters.builder import Value, new_context
@@ -11,7 +9,7 @@ from emitters.passes.pool_calls import FORK_JOIN
 from emitters.target import Config
 from fusion.compiler import Planned
 from fusion.planning.program import ARENA_ALIGNMENT
-from fusion.runtime.arena import OUT_OF_MEMORY, ProgramRecord, emit_arenas, mapping_for
+from fusion.runtime.arena import OUT_OF_MEMORY, ProgramRecord, emit_arenas, huge_bytes_for
 from fusion.runtime.driver import MAIN
 from fusion.runtime.pointers import PointerBuilder, declare_function, define_global, pointer_type
 from fusion.runtime.pool import POOL_BYTES, emit_pool
@@ -27,7 +25,7 @@ _UNSTARTED, _STARTING, _STARTED = range(3)
 
 
 def object_file(planned: Planned, symbol: str) -> bytes:
-    """Its only public symbol is `int symbol(void **buffers)`, so any number of them link into one program."""
+    """It defines `int symbol(void **buffers)` and the weak pool of workspaces, so any number link into one program."""
     config = planned.config
     with new_context(), ir.Location.unknown():
         modules = [*planned.emit(), _runtime(planned, symbol)]
@@ -50,7 +48,7 @@ def _runtime(planned: Planned, symbol: str) -> ir.Module:
     emit_arenas(module, config)
     emit_pool(module, config)
     _retype_fork_join(module, config)
-    record = ProgramRecord(0, 0, float_mode(config.target, config.strict_ieee), *mapping_for(program.arena_bytes))
+    record = ProgramRecord(0, 0, float_mode(config.target, config.strict_ieee), huge_bytes_for(program.arena_bytes))
     define_global(module, "program_record", bytes(record), ARENA_ALIGNMENT, constant=False)
     define_global(module, "constant_pool", program.pool_bytes() or b"\0", ARENA_ALIGNMENT, constant=True)
     declare_function(module, MAIN, 4)
@@ -74,7 +72,7 @@ def _emit_start_pool(b: SystemBuilder) -> None:
     """() -> the pool's memory, or 0. It is never freed."""
     memory = b.call("calloc", 1, POOL_BYTES, result=S64)
     with b.when(memory.ne(0)):
-        b.call("fusion_reset_pool", memory, b.call("sysconf", os.sysconf_names["SC_NPROCESSORS_ONLN"], result=S64))
+        b.call("fusion_reset_pool", memory, b.call("sysconf", b.system.sc_nprocessors_onln, result=S64))
     b.finish(memory.raw)
 
 

@@ -1,10 +1,13 @@
 import ctypes
-import gc
+import mmap
+import os
+import signal
 import subprocess
 import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -13,6 +16,8 @@ from mlir import ir
 from emitters.builder import new_context
 from emitters.target import Config
 from fusion.runtime import native
+from fusion.runtime.arena import CALL_HOST, IDLE_BYTES, emit_arenas
+from fusion.runtime.libc import system_of
 from fusion.toolchain import compile_modules
 from fusion.toolchain.targets import resolve_target
 
@@ -151,17 +156,84 @@ def test_an_arena_that_cannot_be_had_is_a_status():
     assert program(lambda *_: 0, 1 << 60).call(0) == native.OUT_OF_MEMORY
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_arenas_go_with_their_program():
-    def mapped_bytes():
-        with open("/proc/self/statm") as file:
-            return int(file.read().split()[0]) * 4096
+def resident_bytes():
+    with open("/proc/self/statm") as file:
+        return int(file.read().split()[1]) * mmap.PAGESIZE
 
-    before = mapped_bytes()
-    for _ in range(40):
-        assert program(lambda *_: 0, 64 << 20).call(0) == 0
-    gc.collect()
-    assert mapped_bytes() - before < 20 * (64 << 20)
+
+def filling(size, depth=0):
+    """A program that writes all of its arena, and then calls itself until `depth` more calls are in progress."""
+
+    def entry(_, arena, __, level):
+        ctypes.memset(arena, 1, size)
+        return compiled.call(0, level + 1) if level < depth else 0
+
+    compiled = program(entry, size)
+    return compiled
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_programs_that_run_in_turn_share_one_arena():
+    before, programs = resident_bytes(), [filling((16 + n) << 20) for n in range(12)]
+    assert not any(each.call(0) for each in programs)
+    assert resident_bytes() - before < 64 << 20
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize(("size", "depth"), [(3 * IDLE_BYTES // 2, 0), (IDLE_BYTES // 2, 2)])
+def test_idle_arenas_hold_a_bounded_amount(size, depth):
+    before, compiled = resident_bytes(), filling(size, depth)
+    assert compiled.call(0) == 0
+    assert resident_bytes() - before < IDLE_BYTES + (32 << 20)
+
+
+def test_scratch_takes_none_of_the_callers_stack():
+    script = """
+import threading, numpy as np, fusion
+product = fusion.compile("x = f32[512,512] parameter(0)\\n"
+    "ROOT y = f32[512,512] dot(x, x), lhs_contracting_dims={1}, rhs_contracting_dims={0}")
+x = np.ones((512, 512), "f")
+product(x)
+threading.stack_size(48 << 10 if __import__("platform").machine() == "x86_64" else 128 << 10)
+threading.Thread(target=lambda: print(product(x)[0][0, 0])).start()
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=120)
+    assert (done.returncode, done.stdout) == (0, "512.0\n"), done.stderr
+
+
+def test_the_host_is_called_on_its_own_threads_stack():
+    text = """llvm.func @where() -> i64 {
+      %top = llvm.intr.stacksave : !llvm.ptr
+      %word = llvm.ptrtoint %top : !llvm.ptr to i64
+      llvm.return %word : i64
+    }"""
+    library = compile_modules([ir.Module.parse(text, new_context())], Config(resolve_target("host")))
+    where, seen = ctypes.CFUNCTYPE(WORD)(library.address("where")), []
+    hook = Entry(lambda *_: seen.append(where()) or 7)
+    host = WORD(address(hook))
+
+    def entry(_, arena, __, host):
+        seen.append(arena - where())
+        return Entry(WORD.from_address(arena + CALL_HOST).value)(host, 0, 0, arena)
+
+    assert program(entry).call(0, ctypes.addressof(host)) == 7
+    assert 0 < seen[0] < 1 << 20 and abs(where() - seen[1]) < 1 << 20
+
+
+@pytest.mark.skipif(sys.platform not in ("linux", "darwin"), reason="compares with this system's constants")
+def test_the_c_librarys_constants_follow_the_target():
+    host = resolve_target("host")
+    system = system_of(host)
+    assert system.anonymous == mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+    assert (system.sig_block, system.sig_setmask) == (signal.SIG_BLOCK, signal.SIG_SETMASK)
+    assert system.faults == (signal.SIGILL, signal.SIGBUS, signal.SIGFPE, signal.SIGSEGV)
+    assert system.clock_monotonic == time.CLOCK_MONOTONIC
+    assert system.sc_nprocessors_onln == os.sysconf_names["SC_NPROCESSORS_ONLN"]
+    for triple, flags in (("x86_64-unknown-linux-gnu", 0x22), ("x86_64-apple-darwin", 0x1002)):
+        with new_context(), ir.Location.unknown():
+            module = ir.Module.create()
+            emit_arenas(module, Config(replace(host, triple=triple)))
+            assert {flag for flag in (0x22, 0x1002) if f"constant {flag} : i64" in str(module)} == {flags}
 
 
 def test_asking_for_huge_pages_keeps_the_contents():
