@@ -28,12 +28,13 @@ _MOST_BRANCHED = 16
 
 @dataclass(frozen=True, eq=False)
 class Buffer:
-    """An array in memory, or the tile of one that starts at `origin`."""
+    """An array in memory, or the tile of one that starts at `origin`. Nothing writes a `read_only` one."""
 
     indices: Indices
     memory: Memory
     shape: Shape
     origin: Index = ()
+    read_only: bool = False
 
     def load(self, index: Index) -> Value:
         """The elements at `index`. A lane whose index is out of range gets some value, and never leaves the buffer.
@@ -140,7 +141,9 @@ class Buffer:
         return start.low >= 0 and start.high + length <= self.memory.size
 
     def _run(self, start: Expr, length: int) -> Value:
-        return self.memory.builder.cached((self, start, length), lambda: self._guarded_run(start, length))
+        builder = self.memory.builder
+        version = None if self.read_only else builder.writes
+        return builder.cached((self, start, length, version), lambda: self._guarded_run(start, length))
 
     def _guarded_run(self, start: Expr, length: int) -> Value:
         indices, memory, builder = self.indices, self.memory, self.memory.builder

@@ -127,4 +127,4 @@ class Evaluator:
             at = ir.InsertionPoint.at_block_begin(builder.module.body)
             ir.Operation.create("memref.global", attributes=attributes, loc=builder.location, ip=at)
         raw = builder.op("memref.get_global", [], [kind], {"name": ir.FlatSymbolRefAttr.get(name)}).result
-        return Buffer(self.indices, Memory(builder, raw, op.dtype, array.size), op.shape)
+        return Buffer(self.indices, Memory(builder, raw, op.dtype, array.size), op.shape, read_only=True)

@@ -40,8 +40,8 @@ class KernelBuilder(Evaluator):
         self.builder.function.attributes["arg_attrs"] = ir.ArrayAttr.get(list(map(self._promises, arguments)))
 
         buffers = [
-            Buffer(self.indices, Memory(self.builder, raw, shape.dtype, shape.size), shape)
-            for raw, shape in zip(self.builder.arguments, shapes, strict=True)
+            Buffer(self.indices, Memory(self.builder, raw, shape.dtype, shape.size), shape, read_only=n not in written)
+            for n, (raw, shape) in enumerate(zip(self.builder.arguments, shapes, strict=True))
         ]
         self.stored.update(zip(fusion.inputs, buffers, strict=False))
         self.outputs = dict(zip(fresh, buffers[len(fusion.inputs) :], strict=False))

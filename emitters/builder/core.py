@@ -38,6 +38,11 @@ _DIALECTS = [
 ]
 
 
+# Ops with results that may write memory. A loop counts, since a load in its body comes after its later stores too.
+_MAY_WRITE = frozenset(("scf.for", "scf.while", "func.call", "memref.atomic_rmw", "memref.generic_atomic_rmw"))
+_NEVER_WRITE = frozenset(("scf.yield", "scf.if", "memref.prefetch"))  # of the ops with no results
+
+
 def new_context() -> ir.Context:
     context = ir.Context(load_on_create_dialects=_DIALECTS)
     context.enable_multithreading(False)  # an idle pool of MLIR threads would outlive every compile
@@ -91,6 +96,7 @@ class Builder:
         self._attributes: dict[str, ir.Attribute] = {}
         self._constants: dict[Hashable, Value] = {}
         self.memo: dict[Hashable, Any] = {}  # what is defined here; leaving a region forgets its entries
+        self.writes = 0  # how many ops so far may write memory: a load can be reused while this stays the same
 
     # Types, attributes and ops
 
@@ -124,6 +130,7 @@ class Builder:
         regions: int = 0,
     ) -> ir.Operation:
         """Append any op, on raw MLIR values."""
+        self.writes += name in _MAY_WRITE or (not results and name not in _NEVER_WRITE)
         return _create(name, results, operands, attributes, None, regions, self.location, self._at)
 
     def apply(

@@ -42,7 +42,7 @@ class DeviceMemory(Memory):
 
 @dataclass(frozen=True, eq=False)
 class DeviceBuffer(Buffer):
-    """It remembers no load, so it may be read again after a store or a barrier."""
+    """It remembers no load, since other threads may write it."""
 
     memory: DeviceMemory
 
