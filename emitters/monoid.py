@@ -80,7 +80,7 @@ class Monoid:
         reads = [read for read in reads if read.number < count]
         if self.opcodes == ("add",) and partial and op.opcode == "reduce" and evaluator.contracts(op.operands[0]):
             lhs, rhs = (evaluator.value(factor, reads[0].index) for factor in op.operands[0].operands)
-            return [lhs.fma(rhs, partial[0])]
+            return [lhs.multiply_add(rhs, partial[0])]
         elements = [evaluator.value(op.operands[read.number], read.index) for read in reads] or self._inits(evaluator)
         elements = [elemental.convert(element, dtype) for element, dtype in zip(elements, self.dtypes, strict=True)]
         if reads and reads[0].conditions:
@@ -142,7 +142,7 @@ class Monoid:
         lhs, rhs = (elemental.convert(evaluator.value(operands[read.number], read.index), dtype) for read in reads)
         before = (partial or self.start(evaluator))[0]
         if dtype.is_float and partial and not evaluator.builder.config.strict_ieee:
-            total = lhs.fma(rhs, before)
+            total = lhs.multiply_add(rhs, before)
         else:
             product = elemental.apply("multiply", [lhs, rhs])
             total = elemental.apply("add", [before, product]) if partial else product

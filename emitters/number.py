@@ -8,7 +8,7 @@ from emitters.builder import Value
 
 
 def multiply_add(x: Value, y: Value | float, addend: Value) -> Value:
-    return x * y + addend if x.builder.config.strict_ieee else x.fma(y, addend)
+    return x * y + addend if x.builder.config.strict_ieee else x.multiply_add(y, addend)
 
 
 class Number:

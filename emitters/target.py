@@ -35,6 +35,10 @@ class Target:
         """Whether masked loads and stores of every element size are cheap."""
         return "avx512bw" in self.features
 
+    @property
+    def has_fma(self) -> bool:
+        return self.is_gpu or not self.features.isdisjoint(("fma", "neon"))
+
     def masks_loads(self, dtype: DType) -> bool:
         """Whether a masked load of this type is one instruction for each register."""
         return "avx512bw" in self.features or ("avx" in self.features and dtype.bytes >= 4)

@@ -105,6 +105,10 @@ class Value:
         """`self * factor + addend`, rounded once."""
         return self.builder.apply("math.fma", self, self.like(factor), self.like(addend))
 
+    def multiply_add(self, factor: Operand, addend: Operand) -> Value:
+        """`self * factor + addend`, where either rounding will do: once if the machine has an FMA, or else twice."""
+        return self.fma(factor, addend) if self.builder.target.has_fma else self * factor + addend
+
     def min(self, other: Operand) -> Value:
         """For floats, `other` unless `self` is less: one instruction, which returns `other` if either is NaN."""
         return (self < other).select(self, other) if self.dtype.is_float else self._binary(other, "", "minsi", "minui")

@@ -22,14 +22,14 @@ def polynomial(name: str, x: Value) -> Value:
     if len(terms) <= _ONE_CHAIN_TERMS:
         return horner(terms, x)
     square, rest = x * x, terms[_LEADING_TERMS:]
-    tail = horner(rest[1::2], square).fma(x, horner(rest[::2], square))
+    tail = horner(rest[1::2], square).multiply_add(x, horner(rest[::2], square))
     return horner([*terms[:_LEADING_TERMS], tail], x)
 
 
 def horner(terms: Sequence[float | Value], x: Value) -> Value:
     total = x.like(terms[-1])
-    for term in reversed(terms[:-1]):
-        total = x.fma(total, term)
+    for degree in reversed(range(len(terms) - 1)):
+        total = (x.multiply_add if degree else x.fma)(total, terms[degree])
     return total
 
 

@@ -52,7 +52,7 @@ _FLOAT_OPS: _Table = {
     "subtract": operator.sub,
     "multiply": operator.mul,
     "divide": floats.divide,
-    "fma": Value.fma,
+    "fma": Value.multiply_add,
     "maximum": floats.maximum,
     "minimum": floats.minimum,
     "sqrt": floats.sqrt,

@@ -153,4 +153,4 @@ def blocks(multiplier: Multiplier, rows: int, columns: int, config: Config) -> I
 
 def fuses(config: Config) -> bool:
     """Whether a multiply and an add are one instruction."""
-    return not config.strict_ieee and not config.target.features.isdisjoint(("fma", "neon"))
+    return not config.strict_ieee and config.target.has_fma

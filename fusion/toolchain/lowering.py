@@ -12,6 +12,7 @@ from emitters.passes.editing import find_ops
 from emitters.passes.fork_join import form_fork_join
 from emitters.passes.lower_dma import lower_dma, lower_poisoned_dma
 from emitters.passes.lower_nanokernels import lower_nanokernels
+from emitters.passes.missing_instructions import emulate_missing_instructions
 from emitters.passes.ping_pong import form_ping_pong
 from emitters.passes.pool_calls import lower_to_pool_calls
 from emitters.passes.scratch import hoist_scratch
@@ -78,6 +79,7 @@ def lower(module: ir.Module, config: Config, observe: Observer | None = None) ->
         lower_to_pool_calls(module)
     if observe:
         observe("pool-calls", module)
+    emulate_missing_instructions(module, config)
     hoist_scratch(module)
     if not observe:
         run_passes(module, UPSTREAM_PASSES)
