@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
 
 import numpy as np
@@ -34,7 +34,7 @@ class Buffer:
     memory: Memory
     shape: Shape
     origin: Index = ()
-    read_only: bool = False
+    read_only: bool = field(default=False, kw_only=True)
 
     def load(self, index: Index) -> Value:
         """The elements at `index`. A lane whose index is out of range gets some value, and never leaves the buffer.
