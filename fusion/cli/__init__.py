@@ -73,10 +73,14 @@ def _import_command(name: str) -> ModuleType:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     gc.disable()
     try:
-        return importlib.import_module(f"{__name__}.{name}")
+        module = importlib.import_module(f"{__name__}.{name}")
+        from hlo.read.isolation import start_from_own_process
     finally:
         gc.freeze()
         gc.enable()
+    if threading.active_count() == 1:
+        start_from_own_process()
+    return module
 
 
 class _Parser(argparse.ArgumentParser):

@@ -10,6 +10,7 @@ import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -87,20 +88,38 @@ def looks_serialised(data: bytes) -> bool:
 
 
 def read_serialised(data: bytes, shapes: Sequence[Shape] | None, filename: str) -> Module:
+    answer = isolated(partial(_unpack, data, shapes, filename), filename, len(data), imports=("jax.export",))
+    if not answer:  # it may hold pytree types that only this process has registered
+        answer = isolated(partial(_checked, *_deserialise(data, filename), shapes, filename), filename, len(data))
+    header, _, code = answer.partition(b"\n")
+    return _read(code, _Signature(**json.loads(header)), shapes, filename, from_jax=False)
+
+
+def _deserialise(data: bytes, filename: str) -> tuple[bytes, _Signature]:
     import jax.export
 
-    def unpack() -> bytes:
-        try:
-            exported = jax.export.deserialize(bytearray(data))
-        except Exception as error:
-            raise FusionError(f"{filename}: JAX cannot deserialise this export: {error}") from None
-        code = parsing.verified_bytecode(exported.mlir_module_serialized, parsing.new_context(), filename)
-        with suppress(FusionError):  # a trial, since the bindings abort on a name that is not UTF-8
-            _read(code, _Signature.of(exported), shapes, filename, from_jax=False)
-        return json.dumps(asdict(_Signature.of(exported))).encode() + b"\n" + code
+    try:
+        exported = jax.export.deserialize(bytearray(data))
+        return exported.mlir_module_serialized, _Signature.of(exported)
+    except Exception as error:
+        raise FusionError(f"{filename}: JAX cannot deserialise this export: {error}") from None
 
-    header, _, code = isolated(unpack, filename, len(data)).partition(b"\n")
-    return _read(code, _Signature(**json.loads(header)), shapes, filename, from_jax=False)
+
+def _unpack(data: bytes, shapes: Sequence[Shape] | None, filename: str) -> bytes:
+    """What `_checked` gives, or nothing if JAX refuses the data without crashing."""
+    try:
+        code, signature = _deserialise(data, filename)
+    except FusionError:
+        return b""
+    return _checked(code, signature, shapes, filename)
+
+
+def _checked(code: bytes, signature: _Signature, shapes: Sequence[Shape] | None, filename: str) -> bytes:
+    """The signature on one line, and then verified bytecode."""
+    code = parsing.verified_bytecode(code, parsing.new_context(), filename)
+    with suppress(FusionError):  # a trial, since the bindings abort on a name that is not UTF-8
+        _read(code, signature, shapes, filename, from_jax=False)
+    return json.dumps(asdict(signature)).encode() + b"\n" + code
 
 
 def _read(code: bytes, signature: _Signature, shapes: Sequence[Shape] | None, filename: str, from_jax: bool) -> Module:

@@ -82,12 +82,7 @@ def specialise(module: ir.Operation, function: str, shapes: Sequence[Shape] | No
         types = [mlir_type_text(next(given)) if isinstance(each, ir.ShapedType) else str(each) for each in declared]
         run_passes(module, f"stablehlo-refine-arguments{{types='{','.join(types)}'}}")
     code = bytecode(module)
-
-    def refine() -> bytes:
-        return _jax.mlir.refine_polymorphic_shapes(
-            code, enable_shape_assertions=True, validate_static_shapes=True, enable_shardy=True
-        )
-
+    refine = functools.partial(_refine, code)
     try:
         problem = "the module's shapes cannot be made static"
         return ir.Module.parse(
@@ -96,6 +91,12 @@ def specialise(module: ir.Operation, function: str, shapes: Sequence[Shape] | No
     except FusionError as error:
         # With static arguments the module is not at fault: its shapes depend on its data.
         raise (error if is_polymorphic else UnsupportedError(str(error))) from None
+
+
+def _refine(code: bytes) -> bytes:
+    return _jax.mlir.refine_polymorphic_shapes(
+        code, enable_shape_assertions=True, validate_static_shapes=True, enable_shardy=True
+    )
 
 
 def _check_arguments(declared: Sequence[ir.ShapedType], shapes: Sequence[Shape]) -> None:

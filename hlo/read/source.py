@@ -18,6 +18,8 @@ from hlo.read.limits import MAX_FILE_BYTES
 from hlo.shape import Shape
 from hlo.verify import verify
 
+_Source = str | bytes | Callable[[], bytes]  # StableHLO, or a conversion that gives it
+
 
 def read_module(
     source: Any,
@@ -78,13 +80,13 @@ def _read_data(data: str | bytes, shapes: Sequence[Shape] | None, allow_elided: 
     if isinstance(data, str):
         return _read_text(data, shapes, allow_elided, filename)
     if data.startswith(parsing.BYTECODE_MAGIC):
-        return _import(lambda: data, len(data), filename, argument_shapes=shapes)
+        return _import(data, len(data), filename, argument_shapes=shapes)
     if (decoded := text.decode(data)) is not None:
         return _read_text(decoded, shapes, allow_elided, filename)
     if exports.looks_serialised(data):
         return exports.read_serialised(data, shapes, filename)
     if (proto := hlo_formats.module_proto(data)) is not None:
-        return _import(lambda: hlo_formats.convert_proto(proto, filename), len(data), filename, argument_shapes=shapes)
+        return _import(partial(hlo_formats.convert_proto, proto, filename), len(data), filename, argument_shapes=shapes)
     raise FusionError(f"{filename}: {text.why_not_text(data)}")
 
 
@@ -92,7 +94,7 @@ def _read_text(raw: str, shapes: Sequence[Shape] | None, allow_elided: bool, fil
     code = text.program(raw, filename)
     options: dict[str, Any] = {"argument_shapes": shapes, "allow_elided": allow_elided, "any_bytes": "\\" in code}
     if text.is_mlir(code):
-        return _import(lambda: code, len(code), filename, **options)
+        return _import(code, len(code), filename, **options)
     if not allow_elided:
         hlo_formats.refuse_elided_constants(code, filename)
     lines = hlo_formats.instruction_lines(code)
@@ -103,24 +105,23 @@ def _read_text(raw: str, shapes: Sequence[Shape] | None, allow_elided: bool, fil
         raise hlo_formats.locate(error, code, filename) from None
 
 
-def _import(
-    stablehlo: Callable[[], str | bytes], size: int, filename: str, any_bytes: bool = True, **options: Any
-) -> Module:
-    """With `any_bytes` a name may not be UTF-8, on which the bindings abort. So the child tries the import first."""
-    context, lines = parsing.new_context(), options.get("lines")
-
-    def load(bytecode: bytes) -> Module:
-        return import_stablehlo(
-            parsing.parse(bytecode, context, filename), filename=filename, from_jax=False, **options
-        )
-
-    def convert() -> bytes:
-        bytecode = parsing.verified_bytecode(stablehlo(), context, filename, lines)
-        if any_bytes:
-            with suppress(FusionError):  # the parent raises it again, with its own type
-                load(bytecode)
-        return bytecode
-
-    module = load(isolated(convert, filename, size))
+def _import(source: _Source, size: int, filename: str, any_bytes: bool = True, **options: Any) -> Module:
+    bytecode = isolated(partial(_verified_bytecode, source, filename, any_bytes, options), filename, size)
+    module = _load(bytecode, filename, options)
     verify(module)  # MLIR does not check everything, least of all in bitcasts and custom calls
     return module
+
+
+def _verified_bytecode(source: _Source, filename: str, any_bytes: bool, options: dict[str, Any]) -> bytes:
+    """With `any_bytes` a name may not be UTF-8, on which the bindings abort. So the child tries the import first."""
+    code = source() if callable(source) else source
+    bytecode = parsing.verified_bytecode(code, parsing.new_context(), filename, options.get("lines"))
+    if any_bytes:
+        with suppress(FusionError):  # the caller raises it again, with its own type
+            _load(bytecode, filename, options)
+    return bytecode
+
+
+def _load(bytecode: bytes, filename: str, options: dict[str, Any]) -> Module:
+    parsed = parsing.parse(bytecode, parsing.new_context(), filename)
+    return import_stablehlo(parsed, filename=filename, from_jax=False, **options)

@@ -1,5 +1,5 @@
+import functools
 import io
-import itertools
 import subprocess
 import sys
 from pathlib import Path
@@ -64,7 +64,7 @@ def test_a_name_that_is_not_utf8_does_not_abort(refusal):
 def test_a_parser_that_spins_is_stopped(monkeypatch):
     monkeypatch.setattr(isolation, "PARSE_CPU_SECONDS", 0.05)
     with pytest.raises(FusionError, match="x: it is damaged"):
-        isolation.isolated(lambda: sum(itertools.repeat(0)), "x", 0)
+        isolation.isolated(functools.partial(sum, range(1 << 62)), "x", 0)
 
 
 def test_a_file_that_is_cut_short_says_so(refusal):
