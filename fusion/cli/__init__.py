@@ -74,12 +74,12 @@ def _import_command(name: str) -> ModuleType:
     gc.disable()
     try:
         module = importlib.import_module(f"{__name__}.{name}")
-        from hlo.read.isolation import start_from_own_process
+        from hlo.read.isolation import own_the_process
     finally:
         gc.freeze()
         gc.enable()
-    if threading.active_count() == 1:
-        start_from_own_process()
+    if threading.current_thread() is threading.main_thread():
+        own_the_process()
     return module
 
 

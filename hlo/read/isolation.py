@@ -28,11 +28,11 @@ _BROKEN = OSError, EOFError, pickle.UnpicklingError
 
 def isolated(work: Callable[[], bytes], filename: str, size: int, imports: tuple[str, ...] = ()) -> bytes:
     """What `work`, which must pickle, returns. If it raises, crashes or hangs on `size` bytes, a `FusionError`."""
-    if parser_server.serving:
+    if parser_server.is_child:
         return work()
     request = Request(work, filename, PARSE_SECONDS + (size >> 20), PARSE_CPU_SECONDS * (1 + 2 * size / 2**20), imports)
     try:
-        reply = _client.ask(pickle.dumps(request))
+        reply = _client.ask(request)
     except _BROKEN as error:
         cause = getattr(error, "strerror", None) or f"{sys.executable} ended without an answer"
         raise FusionError(f"{filename}: cannot start a process to parse it: {cause}") from None
@@ -49,10 +49,10 @@ def in_process(work: Callable[[], bytes], filename: str) -> bytes:
         raise FusionError(f"{filename}: {summary(error)}") from None
 
 
-def start_from_own_process() -> None:
-    """For the command line, before it starts any thread: a copy of itself is a server that needs no imports."""
-    with suppress(OSError):  # the first request tries again, and reports it
-        _client.server = _Server(_copy)
+def own_the_process() -> None:
+    """For the command line: while it has one thread it can be its own server, and so pays for no second import."""
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    _client.owned = True
 
 
 def _spawn(requests: int, replies: int) -> int:
@@ -66,29 +66,16 @@ def _spawn(requests: int, replies: int) -> int:
     return os.posix_spawn(sys.executable, command, environment, file_actions=actions, setpgroup=0)
 
 
-def _copy(requests: int, replies: int) -> int:
-    if not (child := os.fork()):
-        try:
-            os.setpgid(0, 0)
-            os.dup2(requests, REQUESTS)
-            os.dup2(replies, REPLIES)
-            os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
-            parser_server.serve()
-        finally:
-            os._exit(1)
-    return child
-
-
 class _Server:
     """It leads a process group of its own, which Ctrl-C does not reach, and ends when its pipe closes."""
 
-    def __init__(self, start: Callable[[int, int], int]) -> None:
+    def __init__(self) -> None:
         (incoming, requests), (replies, outgoing) = os.pipe(), os.pipe()
         self.requests, self.replies = requests, replies
         for descriptor in (requests, replies):
             weakref.finalize(self, os.close, descriptor).atexit = False
         try:
-            self.process = start(incoming, outgoing)
+            self.process = _spawn(incoming, outgoing)
         finally:
             os.close(incoming)
             os.close(outgoing)
@@ -112,6 +99,7 @@ class _Server:
 
 class _Client:
     def __init__(self) -> None:
+        self.owned = False
         self.reset()
         os.register_at_fork(after_in_child=self.reset)
 
@@ -119,17 +107,19 @@ class _Client:
         self.server: _Server | None = None
         self._turn = threading.Lock()
 
-    def ask(self, request: bytes) -> bytes:
+    def ask(self, request: Request) -> bytes:
+        if self.owned and threading.active_count() == 1 and "jax" not in sys.modules:
+            return parser_server.reply(request)
         with self._turn:
             if self.server:
                 with suppress(*_BROKEN):  # it ends when it has been idle for a while
                     return self._ask(self.server, request)
-            return self._ask(_Server(_spawn), request)
+            return self._ask(_Server(), request)
 
-    def _ask(self, server: _Server, request: bytes) -> bytes:
+    def _ask(self, server: _Server, request: Request) -> bytes:
         self.server = None
         try:
-            reply = server.ask(request)
+            reply = server.ask(pickle.dumps(request))
         except BaseException:  # after an interrupt, its answer would go to the next request
             server.stop()
             raise

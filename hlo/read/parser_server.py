@@ -23,7 +23,7 @@ IDLE_SECONDS = 60  # after this long without a request, the server ends and free
 
 _FAILED_CHECK = re.compile(r"(?:Check failed:|LLVM ERROR:|Assertion|what\(\):|^F\d{4} [^\]]*\]) *(.*)", re.MULTILINE)
 
-serving = False  # whether this process is the server or its child
+is_child = False  # whether this process was forked for a request
 
 
 @dataclass(frozen=True)
@@ -36,19 +36,13 @@ class Request:
 
 
 def serve() -> NoReturn:
-    global serving
-    serving = True
     try:
         os.closerange(3, os.sysconf("SC_OPEN_MAX"))  # the client's readers must not wait for this process
         requests, replies = os.fdopen(os.dup(REQUESTS), "rb"), os.fdopen(os.dup(REPLIES), "wb")
         os.dup2(2, REPLIES)  # so that nothing that is printed reaches the client
-        faulthandler.disable()
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-        for number in (signal.SIGALRM, signal.SIGPROF, signal.SIGCHLD):
-            signal.signal(number, signal.SIG_DFL)
-        signal.pthread_sigmask(signal.SIG_SETMASK, ())
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         while select.select([requests], [], [], IDLE_SECONDS)[0]:
-            pickle.dump(_reply(pickle.load(requests)), replies)
+            pickle.dump(reply(pickle.load(requests)), replies)
             replies.flush()
     finally:
         os._exit(0)
@@ -59,7 +53,7 @@ def summary(error: Exception) -> str:
     return re.sub(r"\b[A-Z_]{7,}: ", "", str(error).strip().partition("\n")[0])[:1000] or type(error).__name__
 
 
-def _reply(request: Request) -> bytes:
+def reply(request: Request) -> bytes:
     for name in request.imports:
         importlib.import_module(name)
     try:
@@ -87,8 +81,15 @@ def _cause(request: Request, ending_signal: int, log: str) -> str:
 
 
 def _work(request: Request, answer: IO[bytes], log: IO[bytes]) -> NoReturn:
+    global is_child
+    is_child = True
     try:
         os.dup2(log.fileno(), 2)
+        faulthandler.disable()
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        for number in (signal.SIGALRM, signal.SIGPROF, signal.SIGINT):
+            signal.signal(number, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_SETMASK, ())
         signal.alarm(request.seconds)
         signal.setitimer(signal.ITIMER_PROF, request.cpu_seconds)
         try:
