@@ -20,13 +20,13 @@ class WorkerDiedError(Exception):
     pass
 
 
-def in_worker(work: Callable[[], Iterator[Item]]) -> Generator[Item, None, None]:
+def in_worker(work: Callable[[], Iterator[Item]], wall_seconds: float = _WALL_SECONDS) -> Generator[Item, None, None]:
     """What `work` yields. The child ends when this iterator is closed."""
     sys.stdout.flush()
     reading, writing = os.pipe()
     if not (child := os.fork()):
         os.close(reading)
-        _serve(work, writing)
+        _serve(work, writing, wall_seconds)
     os.close(writing)
     try:
         with os.fdopen(reading, "rb") as pipe:
@@ -44,10 +44,10 @@ def in_worker(work: Callable[[], Iterator[Item]]) -> Generator[Item, None, None]
         raise WorkerDiedError("a hang" if hangs else f"a crash with {signal.Signals(-status).name}")
 
 
-def _serve(work: Callable[[], Iterator[Item]], descriptor: int) -> None:
+def _serve(work: Callable[[], Iterator[Item]], descriptor: int, wall_seconds: float) -> None:
     def wind_up() -> None:
         signal.setitimer(signal.ITIMER_PROF, _CPU_SECONDS)
-        signal.setitimer(signal.ITIMER_REAL, _WALL_SECONDS)
+        signal.setitimer(signal.ITIMER_REAL, wall_seconds)
 
     status = 1
     try:
