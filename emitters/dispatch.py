@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from emitters import concatenate, dynamic_update_slice, fft, linalg, loop, nanokernel, scatter, sort, tiled
+from emitters import concatenate, draw, dynamic_update_slice, fft, linalg, loop, nanokernel, scatter, sort, tiled
 from emitters.fusion import Fusion
 from emitters.hero import find_hero
 from emitters.kernel import KernelBuilder
@@ -24,6 +24,7 @@ EMITTERS: list[Emitter] = [
     sort.EMITTER,
     linalg.EMITTER,
     fft.EMITTER,
+    draw.EMITTER,
 ]
 
 

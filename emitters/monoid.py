@@ -136,17 +136,18 @@ class Monoid:
         return [elemental.convert(evaluator.value(i, ()), t) for i, t in zip(inits, self.dtypes, strict=True)]
 
     def _multiply_add(self, evaluator: Evaluator, partial: Sequence[Value] | None, reads: list[Any]) -> list[Value]:
-        if len(reads) < 2:  # the tap falls in the padding
-            return list(partial or self.start(evaluator))
+        """A tap that falls in the padding multiplies a zero, so that a weight that is not finite still gives NaN."""
         operands, (dtype,) = self.instruction.operands, self.dtypes
-        lhs, rhs = (elemental.convert(evaluator.value(operands[read.number], read.index), dtype) for read in reads)
-        before = (partial or self.start(evaluator))[0]
+        if len(reads) < 2 and not dtype.is_float:
+            return list(partial or self.start(evaluator))
+        *image, rhs = (elemental.convert(evaluator.value(operands[read.number], read.index), dtype) for read in reads)
+        lhs = image[0] if image else rhs.like(0)
+        if reads[0].conditions:
+            lhs = evaluator.indices.holds(reads[0].conditions).select(lhs, 0)
         if dtype.is_float and partial and not evaluator.builder.config.strict_ieee:
-            total = lhs.multiply_add(rhs, before)
-        else:
-            product = elemental.apply("multiply", [lhs, rhs])
-            total = elemental.apply("add", [before, product]) if partial else product
-        return [evaluator.indices.holds(reads[0].conditions).select(total, before) if reads[0].conditions else total]
+            return [lhs.multiply_add(rhs, partial[0])]
+        product = elemental.apply("multiply", [lhs, rhs])
+        return [elemental.apply("add", [partial[0], product]) if partial else product]
 
 
 def commutative_opcodes(body: Computation) -> tuple[str, ...]:

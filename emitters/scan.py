@@ -10,15 +10,19 @@ from emitters.buffer import Buffer
 from emitters.builder import Value
 from emitters.indices import lane
 from emitters.kernel import KernelBuilder
+from emitters.monoid import commutative_opcodes
 from emitters.target import Config
-from hlo.dtypes import PRED
+from hlo.dtypes import F32, F64, PRED
 from hlo.ir import Instruction
+from hlo.shape import Shape
 from indexing.expr import ZERO, Expr, Index, constant
 from indexing.reads import delinearize
 from indexing.work import WorkDimensions
 
 _STRIP_BYTES = 1024  # a work group takes at least this much of each row, so that hardware prefetch gets going
+_MOST_STRIP_BYTES = 8192  # so that the carries of a row stay in the L1 cache
 _MOST_STRIPS = 8
+SHORT_CHAIN = 32  # roundings in a row that need no remedy
 _STEP_VECTORS = 4  # along the lanes: LLVM's shuffles wait for the carried total, so one vector a step took 17 cycles
 
 
@@ -52,12 +56,36 @@ class Scan:
     def combine(self, earlier: Value, later: Value) -> Value:
         return elemental.call(self.op["body"], [later, earlier] if self.op["reverse"] else [earlier, later])[0]
 
+    def start(self, init: Value) -> list[Value]:
+        """A carry is the total so far. That of a long float sum has its rounding error too, as in Kahan summation."""
+        return [init, init.like(0)] if is_compensated(self.op) else [init]
+
+    def total(self, carry: list[Value], later: Value) -> Value:
+        return self.combine(carry[0], later - carry[1] if carry[1:] else later)
+
+    def advance(self, carry: list[Value], later: Value) -> list[Value]:
+        if not carry[1:]:
+            return [self.combine(carry[0], later)]
+        addend = later - carry[1]
+        total = carry[0] + addend
+        error = total - carry[0] - addend
+        return [total, (abs(error) < math.inf).select(error, 0)]
+
+
+def is_compensated(op: Instruction) -> bool:
+    return (
+        op.dtype in (F32, F64)
+        and op.dims[op["dimension"]] > SHORT_CHAIN
+        and commutative_opcodes(op["body"]) == ("add",)
+    )
+
 
 def plan_scan(op: Instruction, config: Config) -> Scan:
     axis = op["dimension"]
     outer, inner = math.prod(op.dims[:axis]), math.prod(op.dims[axis + 1 :])
     wanted = -(-_MOST_STRIPS // outer)
-    strips = max(1, min(wanted, inner * op.dtype.bytes // _STRIP_BYTES))
+    row = inner * op.dtype.bytes
+    strips = max(1, min(wanted, row // _STRIP_BYTES), -(-row // _MOST_STRIP_BYTES))
     lanes = config.lanes(op.dtype)
     long = inner == 1 and 1 < lanes <= 16 and op.dims[axis] >= 4 * _STEP_VECTORS * lanes
     return Scan(op, outer, op.dims[axis], inner, lanes * _STEP_VECTORS if long else lanes, strips)
@@ -78,7 +106,7 @@ def _along_lanes(kernel: KernelBuilder, scan: Scan, output: Buffer, outer: Expr)
     """Scan each vector in log2(lanes) shifts, and then bring in the total so far, which alone is carried."""
     source, init = scan.op.operands
 
-    def step(start: Expr, lanes: int, total: Value) -> list[Value]:
+    def step(start: Expr, lanes: int, carry: list[Value]) -> list[Value]:
         index = scan.index(outer, start + lane(lanes), ZERO)
         value = kernel.value(source, index).splat(lanes)
         for half in (1 << k for k in range((lanes - 1).bit_length())):
@@ -86,30 +114,36 @@ def _along_lanes(kernel: KernelBuilder, scan: Scan, output: Buffer, outer: Expr)
             lower = value.shuffle([k // half * half - 1 if k & half else k for k in range(lanes)])
             upper = kernel.builder.constant([bool(k & half) for k in range(lanes)], PRED)
             value = upper.select(scan.combine(lower, value), value)
-        output.store(index, scan.combine(total.shuffle([k % total.lanes for k in range(lanes)]), value))
-        return [scan.combine(total, value.shuffle([lanes - 1] * total.lanes))]
+        output.store(index, scan.total([part.shuffle([k % part.lanes for k in range(lanes)]) for part in carry], value))
+        return scan.advance(carry, value.shuffle([lanes - 1] * carry[0].lanes))
 
     whole, rest = divmod(scan.length, scan.lanes)
-    carried = [kernel.value(init, ()).splat(kernel.config.lanes(scan.op.dtype))]
+    carried = scan.start(kernel.value(init, ()).splat(kernel.config.lanes(scan.op.dtype)))
     if whole:
-        carried = kernel.fold(0, whole, carried, lambda k, values: step(k * scan.lanes, scan.lanes, values[0]))
+        carried = kernel.fold(0, whole, carried, lambda k, values: step(k * scan.lanes, scan.lanes, values))
     if rest:
-        step(constant(whole * scan.lanes), rest, carried[0])
+        step(constant(whole * scan.lanes), rest, carried)
 
 
 def _across_lanes(kernel: KernelBuilder, scan: Scan, output: Buffer, outer: Expr, strip: Expr) -> None:
-    """Each row is the one before it, read back from the cache, combined with the operand's."""
+    """Row after row, with a carry for each column in scratch."""
     source, init = scan.op.operands
+    start = scan.start(kernel.value(init, ()))
+    carries = [kernel.scratch(Shape(scan.op.dtype, (scan.span * scan.lanes,))).memory for _ in start]
     whole, rest = divmod(scan.inner, scan.lanes)
 
     def row(step: Expr) -> None:
         for piece, lanes in ((range(whole), scan.lanes), (range(whole, whole + bool(rest)), rest)):
             if piece:
                 with kernel.loop(strip * scan.span, (strip + 1) * scan.span, piece) as k:
-                    inner = k * scan.lanes + lane(lanes)
-                    before = kernel.value(init, ()) if step is ZERO else output.load(scan.index(outer, step - 1, inner))
-                    index = scan.index(outer, step, inner)
-                    output.store(index, scan.combine(before, kernel.value(source, index)))
+                    index = scan.index(outer, step, k * scan.lanes + lane(lanes))
+                    at = kernel.indices.value((k - strip * scan.span) * scan.lanes)
+                    before = start if step is ZERO else [carry.load(at, scan.lanes) for carry in carries]
+                    later = kernel.value(source, index).splat(lanes)
+                    after = scan.advance(before, later.shuffle([n % lanes for n in range(scan.lanes)]))
+                    output.store(index, after[0].splat(scan.lanes).shuffle(range(lanes)))
+                    for carry, value in zip(carries, after, strict=True):
+                        carry.store(at, value.splat(scan.lanes))
 
     row(ZERO)
     if scan.length > 1:

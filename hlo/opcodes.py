@@ -118,6 +118,7 @@ _define(
     "scatter_dims_to_operand_dims index_vector_dim unique_indices body",
 )  # fmt: skip
 _define("sort", "hero", None, "dimension comparator")  # always stable
+_define("draw", "hero", 0)  # a u64 that differs each time it runs. It is an effect, so it is never shared or moved
 _define("top_k", "hero", 1, "k largest", "pif")  # along the last dimension; gives values and s32 indices
 _define("fft", "hero", None, "fft_type fft_length", "fc")  # once complex types are split, each part is an array
 # One dimension of an fft, which it may move. A real signal is one array, of even length.
@@ -132,5 +133,5 @@ _define("call", "control", None, "body")
 _define("fusion", "control", None, "body")
 _define("while", "control", None, "condition body")
 _define("case", "control", None, "branches")  # (s32 index, *arguments): every branch takes all the arguments
-_define("optimization_barrier", "control", 1)
+_define("optimization_barrier", "control", None)  # no result is used before every operand is computed
 _define("custom_call", "control", None, "target config has_side_effect")

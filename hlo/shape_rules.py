@@ -105,6 +105,16 @@ def _anything(x: Instruction) -> Sequence[Shape]:
     return x.shapes
 
 
+@_rule("optimization_barrier")
+def _operands(x: Instruction) -> Sequence[Shape]:
+    return _of(x.operands)
+
+
+@_rule("draw")
+def _draw(_: Instruction) -> Shape:
+    return Shape(dtypes.U64)
+
+
 @_rule("constant")
 def _constant(x: Instruction) -> Shape:
     return Shape(dtypes.from_numpy(x["value"].array.dtype), x["value"].array.shape)

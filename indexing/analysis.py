@@ -41,7 +41,8 @@ def output_to_input(op: Instruction, result: int = 0) -> OperandMaps:
         inside = fusion_maps(op["body"], result)
         return tuple(inside.get(parameter, ()) for parameter in op["body"].parameters)
     if op.opcode == "optimization_barrier":
-        return ((IndexingMap.identity(op.dims),),)
+        identity = IndexingMap.identity(op.shapes[result].dims)
+        return tuple((identity,) if number == result else () for number in range(len(op.operands)))
     sizes = range_sizes(op)
     maps: list[list[IndexingMap]] = [[] for _ in op.operands]
     for read in reads(op, identity_index(op.dims), identity_index(sizes, "s")):

@@ -147,6 +147,16 @@ class Builder:
         op = _create(name, [self.type(dtype, lanes)], raw, attributes, None, 0, self.location, self._at)
         return Value(self, op.result, dtype, lanes)
 
+    def intrinsic(self, name: str, operands: Sequence[ir.Value], dtype: DType, lanes: int = 1) -> Value:
+        """A call of one of LLVM's intrinsics."""
+        attributes = {
+            "intrin": ir.StringAttr.get(name),
+            "operandSegmentSizes": ir.DenseI32ArrayAttr.get([len(operands), 0]),
+            "op_bundle_sizes": ir.DenseI32ArrayAttr.get([]),
+        }
+        call = self.op("llvm.call_intrinsic", operands, [self.type(dtype, lanes)], attributes)
+        return Value(self, call.result, dtype, lanes)
+
     def constant(self, value: Any, dtype: DType, lanes: int = 1) -> Value:
         """A number in every lane, or a sequence with one number for each lane."""
         if type(value) is not int:

@@ -43,7 +43,7 @@ def rsqrt(x: Value) -> Value:
 
 
 def sign(x: Value) -> Value:
-    return (abs(x) > 0).select(with_sign(1, x), x)
+    return (abs(x) > 0).select(with_sign(1, x), x * 0)  # a subnormal that counts as zero must give zero
 
 
 def is_finite(x: Value) -> Value:

@@ -9,7 +9,7 @@ from emitters.elemental.table import apply
 from hlo.errors import UnsupportedError
 from hlo.ir import Computation, Instruction
 
-_KEEP_THE_ONE_ELEMENT = frozenset({"broadcast", "reshape", "transpose", "reverse", "slice", "optimization_barrier"})
+_KEEP_THE_ONE_ELEMENT = frozenset({"broadcast", "reshape", "transpose", "reverse", "slice"})
 
 
 def _is_lanewise(instruction: Instruction) -> bool:

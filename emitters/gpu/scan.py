@@ -76,7 +76,7 @@ def emit(plan: KernelPlan, kernel: GpuKernel) -> None:
             prefix = upper.select(scan.combine(other, prefix), prefix)
             total = scan.combine(upper.select(other, total), upper.select(total, other))
         with kernel.within(line, lines.count), kernel.within(position, scan.length):
-            kernel.outputs[plan.hero].store(index, scan.combine(carried[0], prefix))
-        return [scan.combine(carried[0], total)]
+            kernel.outputs[plan.hero].store(index, scan.total(carried, prefix))
+        return scan.advance(carried, total)
 
-    kernel.fold(0, lines.steps, [kernel.value(init, ())], step)
+    kernel.fold(0, lines.steps, scan.start(kernel.value(init, ())), step)

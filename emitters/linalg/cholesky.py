@@ -26,7 +26,7 @@ def unrolled(matrices: Matrices) -> None:
             factor[i, j] = matrices.load(0, *_oriented(matrices, i, j))
             for k in range(j):
                 factor[i, j] = factor[i, j].minus_product(factor[i, k], factor[j, k].conjugate())
-        root, info = _root(matrices, factor[j, j], info, info.like(j + 1))
+        root, info = _root(factor[j, j], info, info.like(j + 1))
         inverse = 1.0 / root
         factor[j, j] = factor[j, j].of_real(root)
         factor.update({(i, j): factor[i, j].scaled(inverse) for i in range(j + 1, size)})
@@ -62,7 +62,7 @@ def in_loops(matrices: Matrices, columns: Workspace, strip: int) -> None:
             for i, value in zip(rows, _numbers(values, len(rows)), strict=True):
                 columns.store(j, i, value)
         diagonal = columns.load(j, j)
-        root, info = _root(matrices, diagonal, carried[0], kernel.indices.value(j + 1).to(S32))
+        root, info = _root(diagonal, carried[0], kernel.indices.value(j + 1).to(S32))
         inverse = 1.0 / root
         with strips(j) as rows:
             for i in rows:
@@ -92,11 +92,10 @@ def _oriented(matrices: Matrices, row: _P, column: _P) -> tuple[_P, _P]:
     return (row, column) if matrices.op["lower"] else (column, row)
 
 
-def _root(matrices: Matrices, diagonal: Number, info: Value, order: Value) -> tuple[Value, Value]:
+def _root(diagonal: Number, info: Value, order: Value) -> tuple[Value, Value]:
     """The next element of the diagonal, and the order of the first minor that is not positive definite."""
-    # OpenBLAS, which JAX calls, does not report a NaN. It only spreads through the columns that follow.
-    failed = diagonal.re <= 0.0 if matrices.op.opcode == "potrf" else ~(diagonal.re > 0.0)
-    return matrices.kernel.builder.apply("math.sqrt", diagonal.re), (failed & info.eq(0)).select(order, info)
+    failed = ~(diagonal.re > 0.0)  # a NaN too, as in reference LAPACK
+    return info.builder.apply("math.sqrt", diagonal.re), (failed & info.eq(0)).select(order, info)
 
 
 def _other_triangle(matrices: Matrices, row: Position, column: Position) -> Number:

@@ -2,6 +2,7 @@
 
 Both products are computed transposed, with lanes along the queries. So keys and values are the broadcast operands and
 are read where they lie, the first product's tiles are the second's panels, and the softmax never crosses lanes.
+The weights are scaled by a power of two to add up to less than one, so the sums overflow only where a softmax's would.
 """
 
 from __future__ import annotations
@@ -13,6 +14,7 @@ from emitters import elemental
 from emitters.accesses import trace
 from emitters.buffer import Buffer
 from emitters.builder import Value
+from emitters.elemental.bits import as_unsigned, format_of
 from emitters.fusion import Fusion
 from emitters.indices import lane
 from emitters.kernel import KernelBuilder
@@ -218,6 +220,13 @@ def _reload(buffer: Buffer, index: Index) -> Value:
     return replace(buffer).load(index)
 
 
+def _power_below_reciprocal(total: Value) -> Value:
+    """The power of two that takes a total of 1 or more into [1/2, 1)."""
+    form = format_of(total.dtype)
+    exponent = as_unsigned(total.max(1)) & form.sign_bit - (1 << form.mantissa_bits)
+    return ((2 * form.bias - 1 << form.mantissa_bits) - exponent).bitcast(total.dtype)
+
+
 class _WorkGroup:
     def __init__(self, kernel: KernelBuilder, plan: KernelPlan, batch: Expr) -> None:
         schedule: Attention = plan.schedule
@@ -307,9 +316,13 @@ class _WorkGroup:
 
         total = self._weigh(count, shift)
         factor = elemental.apply("exp", [before - shift])
-        self.statistics.store_all(
-            zip(places, (maximum, _reload(self.statistics, places[1]) * factor + total), strict=True)
-        )
+        earlier = _reload(self.statistics, places[1])
+        total = earlier * factor + total
+        self.statistics.store_all(zip(places, (maximum, total), strict=True))
+        scale = _power_below_reciprocal(total)
+        factor = factor * (scale / _power_below_reciprocal(earlier))
+        with kernel.loop(0, count) as key:
+            scores.store((margin + key, self.lanes), _reload(scores, (margin + key, self.lanes)) * scale)
         with kernel.loop(0, self.sums.shape.dims[1]) as feature:
             self.sums.store((slot, feature, self.lanes), _reload(self.sums, (slot, feature, self.lanes)) * factor)
 
@@ -339,7 +352,8 @@ class _WorkGroup:
     def _finish(self, slot: Expr, left: Expr) -> None:
         kernel, side, lanes = self.kernel, self.schedule.mixing, lane(self.width)
         rows, features = side.brgemm.block.rows, self.mixing.sizes[1]
-        scale = 1.0 / _reload(self.statistics, (slot, constant(1), lanes))
+        total = _reload(self.statistics, (slot, constant(1), lanes))
+        scale = 1.0 / (total * _power_below_reciprocal(total))
         with kernel.loop(0, side.tiles) as tile:
             top = window_start(kernel, tile, rows, features)
             with kernel.loop(tile * rows, top + rows, range(features)) as feature:

@@ -36,6 +36,7 @@ _BAND = 8  # rows of B that one pass over the sums takes: as many streams as the
 # The depth is split by the shape alone, so that the bits are the same for every thread count.
 _ENOUGH_GROUPS = 16
 _PART_DEPTH = 128
+_MOST_BANDS = 256  # in one part, since each rounds its sums once
 
 
 @dataclass(frozen=True)
@@ -64,9 +65,10 @@ def plan_streaming(fusion: Fusion, config: Config) -> KernelPlan | None:
     width = config.target.lanes(dtype) * 2
     windows = -(-columns // width)
     blocks = -(-windows * rows * width * dtype.bytes // _SUMS_BYTES)
-    parts = max(1, min(_ENOUGH_GROUPS // (batches * blocks), depth // _PART_DEPTH))
+    band = _BAND if rows == 1 else _BAND // 2
+    parts = max(-(-depth // (band * _MOST_BANDS)), min(_ENOUGH_GROUPS // (batches * blocks), depth // _PART_DEPTH))
     sums = Shape(dtype, (-(-windows // blocks), rows, width))
-    schedule = Streaming(product, width, _BAND if rows == 1 else _BAND // 2, parts, blocks, sums)
+    schedule = Streaming(product, width, band, parts, blocks, sums)
     work = WorkDimensions(parts * batches * blocks, sums.dims[0], (rows, width))
     temporaries = (Shape(dtype, (parts, batches, rows, columns)),) if parts > 1 else ()
     return KernelPlan(fusion, hero, work, schedule, temporaries=temporaries, scratch_bytes=sums.bytes)
@@ -115,7 +117,7 @@ def _add_band(
         band = [element(product.b, column=column, depth=k) for k in depths]
         for row, each in enumerate(factors):
             at = kernel.indices.value(((window - windows[0]) * rows + row) * width)
-            total = sums.load(at, width)
-            for a, b in zip(each, band, strict=True):
+            total = each[0] * band[0]
+            for a, b in zip(each[1:], band[1:], strict=True):
                 total = a.fma(b, total) if fuses else total + a * b
-            sums.store(at, total)
+            sums.store(at, sums.load(at, width) + total)

@@ -144,14 +144,7 @@ class _Nanokernel:
         return self._intrinsic(name, [a.raw, b.raw], S32, a.lanes // 2)
 
     def _intrinsic(self, name: str, operands: Sequence[ir.Value], dtype: DType, lanes: int = 0) -> Value:
-        builder, lanes = self.builder, lanes or self.lanes
-        attributes = {
-            "intrin": ir.StringAttr.get(name),
-            "operandSegmentSizes": ir.DenseI32ArrayAttr.get([len(operands), 0]),
-            "op_bundle_sizes": ir.DenseI32ArrayAttr.get([]),
-        }
-        call = builder.op("llvm.call_intrinsic", operands, [builder.type(dtype, lanes)], attributes)
-        return Value(builder, call.result, dtype, lanes)
+        return self.builder.intrinsic(name, operands, dtype, lanes or self.lanes)
 
 
 def _pointer(memory: Memory, offset: Value) -> ir.Value:

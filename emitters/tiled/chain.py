@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
@@ -13,7 +14,7 @@ from emitters.nest import Nest, emit_nest
 from emitters.overlap.staging import transferring
 from emitters.overlap.windows import Transfers
 from emitters.plan import KernelPlan, Refusal
-from emitters.stages import plan_stage
+from emitters.stages import argument_numbers, plan_stage, stage_loads
 from emitters.target import Config, Variant
 from emitters.tiled.axes import TileAxis, extent, scratch_limit, tile_axes, tile_bytes
 from emitters.tiled.sizes import tile_sizes
@@ -70,7 +71,28 @@ def plan_chain(fusion: Fusion, hero: Instruction, config: Config) -> KernelPlan 
     chain = Chain(counts, positions, tiles(sizes), ragged)
     last = chain.tiles[-1]
     work = WorkDimensions(math.prod(counts), last.nest.work.items, last.dims)
-    return KernelPlan(fusion, hero, work, chain, scratch_bytes=scratch)
+    may_alias = argument_numbers(fusion, tuple(_overwritable(fusion, axes, [chain.tiles, *(ragged or ())[1:]])))
+    return KernelPlan(fusion, hero, work, chain, may_alias=may_alias, scratch_bytes=scratch)
+
+
+def _overwritable(
+    fusion: Fusion, axes: Sequence[TileAxis], cases: Sequence[Sequence[Tile]]
+) -> Iterator[tuple[Instruction, Instruction]]:
+    """The (output, input) pairs where a work group reads only the tile of the input that it writes, and not later."""
+    reads = [(n, *load) for n, stage in enumerate(fusion.stages) for load in stage_loads(stage)]
+    for number, writer in enumerate(fusion.stages):
+        for pair in itertools.product((r for r in writer.results if r in fusion.outputs), fusion.inputs):
+            if fusion.stored_shape(pair[0]) != fusion.stored_shape(pair[1]):
+                continue
+            own = [(n, fusion.stages[n], index) for n, array, index in reads if array is pair[1]]
+            in_tile = all(
+                index[axis[writer]] is identity_index(stage.hero.dims)[axis[stage]]
+                for _, stage, index in own
+                for axis in axes
+            )
+            in_step = all(pair in tiles[number].nest.overwritable for tiles in cases)
+            if in_tile and all(n < number or (n == number and in_step) for n, _, _ in own):
+                yield pair
 
 
 def emit_chain(plan: KernelPlan, kernel: KernelBuilder) -> None:

@@ -80,7 +80,7 @@ def _body(computation: Computation, arguments: Sequence[Any]) -> list[Any]:
 
 def _operation(instruction: Instruction, operands: list[Any]) -> list[Any]:
     opcode, types = instruction.opcode, [_type(shape) for shape in instruction.shapes]
-    if opcode in ("custom_call", "dft", "potrf", "getrf") or (opcode == "top_k" and not instruction["largest"]):
+    if opcode in ("custom_call", "draw", "dft", "potrf", "getrf") or (opcode == "top_k" and not instruction["largest"]):
         raise UnsupportedError("it cannot be restated for XLA", instruction)
     if opcode == "copy" or (opcode == "dynamic_slice" and not instruction.dims):  # StableHLO cannot parse the latter
         return operands

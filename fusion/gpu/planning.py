@@ -14,7 +14,8 @@ from emitters.monoid import Monoid, fold_length
 from emitters.scatter import Axes
 from emitters.stages import folds
 from emitters.target import Config
-from fusion.planning.prepare import in_parts, own_fills
+from fusion.planning import scans
+from fusion.planning.prepare import in_parts, in_short_chains, own_fills
 from fusion.planning.steps import Launch
 from hlo import ops
 from hlo.dtypes import S32
@@ -28,9 +29,10 @@ _ENOUGH_GROUPS = 256
 _ROW_PART = 8192  # elements of a long row that one group folds
 _COLUMN_PART = 256  # and of a long column
 _COLUMNS_IN_A_GROUP = 128
+_SCANNED_ROW_PART, _SCANNED_COLUMN_PART = 2048, 128
 _LEAST_COLUMNS = 32  # fewer than a group of a column reduction takes are folded as rows
 
-_WITHOUT_EMITTER = ("sort", "top_k", "dft", *linalg.OPCODES)
+_WITHOUT_EMITTER = ("sort", "top_k", "dft", "draw", *linalg.OPCODES)
 
 
 def prepare(computation: Computation, config: Config) -> Computation:
@@ -39,7 +41,7 @@ def prepare(computation: Computation, config: Config) -> Computation:
             raise UnsupportedError(f"{op.opcode} has no emitter for target {config.target.name}", op)
     if config.strict_ieee and config.target.name == "vulkan":
         raise UnsupportedError("Vulkan cannot honour strict_ieee: a driver may flush subnormals")
-    for rule in (_split_reduction, _overwrite_in_parallel, _separate_operands):
+    for rule in (_split_scan, in_short_chains, _split_reduction, _overwrite_in_parallel, _separate_operands):
         computation = rewrite(computation, rule)
     return own_fills(computation)
 
@@ -78,6 +80,16 @@ def _split_reduction(op: Instruction) -> list[Instruction] | None:
     if groups >= _ENOUGH_GROUPS or fold_length(op) < 4 * part or 2 * step > dims[reduced[0]]:
         return None
     return in_parts(op, reduced[0], step)
+
+
+def _split_scan(op: Instruction) -> Instruction | None:
+    """Scan in two levels where one would have too few groups. A subgroup takes a row, and a thread a column."""
+    if op.opcode != "cumulative":
+        return None
+    length, rows = op.dims[op["dimension"]], math.prod(op.dims[op["dimension"] + 1 :]) == 1
+    part, lines = (_SCANNED_ROW_PART, 8) if rows else (_SCANNED_COLUMN_PART, 256)
+    few = op.shape.size < _ENOUGH_GROUPS * lines * length and length > 4 * part
+    return scans.in_parts(op, part if few else length)
 
 
 def _overwrite_in_parallel(op: Instruction) -> Instruction | None:

@@ -83,23 +83,29 @@ class Graph:
         unread = {value: len(readers) for value, readers in self.readers.items()}
         for value in kept:
             unread[value] = unread.get(value, 0) + 1
-        ready = [(1, node.number, node) for node in self.nodes if not node.before]
+        ready = [(1, node.number, node) for node in self.nodes if not node.before]  # a node may be in it twice
         heapq.heapify(ready)
-        order = []
+        order: dict[Node, None] = {}
         while ready:
             node = heapq.heappop(ready)[2]
-            order.append(node)
+            if node in order:
+                continue
+            order[node] = None
+            changed = list(node.after)
+            for other in changed:
+                waiting[other] -= 1
             for value in node.reads:
                 unread[value] -= 1
-            for other in node.after:
-                waiting[other] -= 1
-                if not waiting[other]:
+                if unread[value] == 1:  # its last reader now frees it
+                    changed += self.readers[value]
+            for other in changed:
+                if not waiting[other] and other not in order:
                     freed = sum(
                         value.shape.bytes for value in other.reads if unread[value] == 1 and value in self.maker
                     )
                     taken = sum(value.shape.bytes for value in other.defines if unread.get(value))
                     heapq.heappush(ready, (int(taken > freed), other.number, other))
-        return order
+        return list(order)
 
     def _inherit(self, start: Node, ancestors: int) -> None:
         stack = [start]

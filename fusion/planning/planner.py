@@ -20,6 +20,7 @@ from fusion.planning.layouts import choose_layouts, transpose_narrow_carries
 from fusion.planning.partition import is_given, is_in_place, partition
 from fusion.planning.prepare import own_fills, split_long_reductions
 from fusion.planning.products import prepare_products
+from fusion.planning.scans import split_long_scans
 from fusion.planning.steps import Block, Control, Launch, Step, View
 from hlo.ir import Computation, Instruction, Module, post_order
 
@@ -36,7 +37,7 @@ def _plan_computation(computation: Computation, config: Config) -> Block:
         computation = prepare(computation, config)
     else:
         computation = prepare_products(isolate_claimed(computation, config), config)
-        computation = own_fills(split_long_reductions(transpose_narrow_carries(computation)))
+        computation = own_fills(split_long_reductions(split_long_scans(transpose_narrow_carries(computation))))
     graph = _merged_graph(computation, config)
     return Block(computation, tuple(_steps(graph.schedule(computation.roots), graph, computation, config)))
 
@@ -67,7 +68,7 @@ def _merged_graph(computation: Computation, config: Config, in_place: bool = Tru
 def _steps(
     nodes: Sequence[Node], graph: Graph, computation: Computation, config: Config, name: str = ""
 ) -> Iterator[Step]:
-    roots = set(computation.roots)
+    roots = {*computation.roots, *computation.effects}
     layouts = {} if config.target.is_gpu else choose_layouts(graph, roots)
     for node in nodes:
         if node.control is not None:
@@ -93,7 +94,7 @@ def _is_view(node: Node) -> bool:
 def _control(op: Instruction, values: list[Instruction], config: Config) -> Iterator[Step]:
     by_index = {0: op} if len(op.shapes) == 1 else {value["index"]: value for value in reversed(values)}
     if op.opcode == "optimization_barrier":
-        yield View(op, op.operands[0])
+        yield from (View(value, op.operands[index]) for index, value in by_index.items())
     elif op.opcode == "fusion":
         body = _copy(op["body"], op.operands)  # one body may serve several fusions, and a value is defined once
         if config.target.is_gpu:

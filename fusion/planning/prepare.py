@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+from emitters.fusion import producer
 from emitters.monoid import Monoid, fold_length, identity
 from fusion.planning.heroes import updated_operands
 from hlo import ops
@@ -17,6 +18,7 @@ _STRIP = 64  # columns that one pass down the rows holds in registers
 _BAND = 32  # rows of a part, when the columns are many: few enough for the prefetchers to follow
 _MOST_STRIP_ROWS = 2048  # a strip of this many rows stays in the L2 cache through a whole normalisation
 _LARGE = 1 << 17  # elements
+_CHAIN = 32  # steps of a float reducer before its result joins others, as in XLA
 
 
 def split_long_reductions(computation: Computation) -> Computation:
@@ -40,6 +42,8 @@ def split_long_reductions(computation: Computation) -> Computation:
         step = next((size for size in range(step, step // 2, -1) if dims[axis] % size == 0), step)
         return in_parts(op, axis, step) if step * behind > 1 and 2 * step <= dims[axis] else None
 
+    if any(map(_is_long_chain, computation.instructions)):
+        computation = rewrite(computation, in_short_chains)
     if not any(op.opcode == "reduce" and op.operands[0].shape.size >= _LARGE for op in computation.instructions):
         return computation
     normalised = {
@@ -48,6 +52,30 @@ def split_long_reductions(computation: Computation) -> Computation:
         if op.opcode == "reduce" and _is_broadcast_back(op, computation)
     }
     return rewrite(computation, rule)
+
+
+def _is_long_chain(op: Instruction) -> bool:
+    if op.opcode != "reduce" or fold_length(op) <= 8 * _CHAIN or not any(shape.dtype.is_float for shape in op.shapes):
+        return False
+    return not Monoid.of(op).regroups
+
+
+def in_short_chains(op: Instruction) -> list[Instruction] | None:
+    """A float reducer that must see its elements in order, such as `logaddexp`, as a tree of short folds."""
+    if not _is_long_chain(op):
+        return None
+    while fold_length(op) > 2 * _CHAIN:
+        count, dims = len(op.shapes), op.operands[0].dims
+        axis = next(d for d in reversed(op["dimensions"]) if dims[d] > 1)
+        others = [d - (d > axis) for d in op["dimensions"] if d != axis]
+        inputs, inits = op.operands[:count], op.operands[count:]
+        partials = ops.reduce(inputs, inits, [axis], op["body"])
+        while fold_length(last := producer(partials[0])) > 2 * _CHAIN:
+            partials = in_parts(last, axis, _CHAIN)
+        if not others:
+            return partials
+        op = producer(ops.reduce(partials, inits, others, op["body"])[0])
+    return ops.results(op)
 
 
 def _is_broadcast_back(reduce: Instruction, computation: Computation) -> bool:

@@ -15,7 +15,9 @@ from emitters.nanokernel.streaming import plan_streaming
 from emitters.target import Config, Variant
 from fusion.planning.attention import form_attention
 from hlo import ops
+from hlo.dtypes import S32
 from hlo.ir import Computation, Instruction, post_order
+from hlo.passes.expand.array import Array
 from hlo.passes.rewrite import rewrite
 from hlo.shape import Shape
 from indexing.reads import range_sizes
@@ -155,12 +157,27 @@ def _split_into_phases(op: Instruction) -> Instruction | None:
         kinds = _Phases(0, longer, taps + 1), _Phases(longer, factors[d], taps)
         return ops.concatenate([joined([*chosen, kind]) for kind in kinds if kind.stop], rank + 1 + d)
 
-    result = ops.transpose(joined([]), (0, *(n for d in range(1, rank + 1) for n in (d, rank + d)), 2 * rank + 1))
+    result = _spoiled_by_holes(joined([]), weights) if op.dtype.is_float else joined([])
+    result = ops.transpose(result, (0, *(n for d in range(1, rank + 1) for n in (d, rank + d)), 2 * rank + 1))
     result = ops.reshape(result, (images, *(n * s for n, s in zip(counts, factors, strict=True)), features))
     starts = [0, *(origin % factor for origin, factor in zip(origins, factors, strict=True)), 0]
     result = ops.slice_(result, starts, [a + n for a, n in zip(starts, (images, *pixels, features), strict=True)])
     places = [op["out_dims"][0], *op["out_dims"][2:], op["out_dims"][1]]
     return ops.transpose(result, np.argsort(places).tolist())
+
+
+def _spoiled_by_holes(result: Instruction, weights: Instruction) -> Instruction:
+    """NaN in each phase whose holes meet a weight that is not finite, which is any such weight of another phase.
+
+    `weights` is [taps..., channel, phases..., feature], and `result` ends in the same phases and feature.
+    """
+    rank, add, zero = weights.shape.rank // 2 - 1, ops.reducer("add", S32), ops.constant(0, S32)
+    bad = (~Array(weights).widened().apply("is_finite")).astype(S32).instruction
+    (own,) = ops.reduce([bad], [zero], range(rank + 1), add)
+    (every,) = ops.reduce([own], [zero], range(rank), add)
+    spoiled = Array(every).broadcast(own.dims, [rank]) > Array(own)
+    spoiled = spoiled.broadcast(result.dims, range(rank + 1, 2 * rank + 2))
+    return spoiled.where(math.nan, Array(result)).instruction
 
 
 def _reverse(array: Instruction, dimensions: list[int]) -> Instruction:

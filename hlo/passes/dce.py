@@ -11,7 +11,7 @@ from typing import NamedTuple
 from hlo import ops
 from hlo.ir import Computation, Instruction
 
-_CALLERS = ("while", "case", "fusion")
+_CALLERS = ("while", "case", "fusion", "optimization_barrier")
 
 
 class _Needs(NamedTuple):
@@ -28,7 +28,7 @@ class _Needs(NamedTuple):
 
 
 def eliminate_dead_code(computation: Computation) -> Computation:
-    """Trim every while, case and fusion, at any depth, to the results that are used."""
+    """Trim every while, case, fusion and barrier, at any depth, to the results that are used."""
     return _Eliminator().trim(computation, range(len(computation.parameters)), range(len(computation.roots)))
 
 
@@ -67,6 +67,8 @@ class _Eliminator:
         return self._needs[computation]
 
     def _operands_needed(self, op: Instruction, live: Sequence[int]) -> int:
+        if op.opcode == "optimization_barrier":
+            return sum(1 << number for number in live)
         if op.opcode == "fusion":
             return self._parameters_needed(op["body"]).of(live)
         if op.opcode == "case":
@@ -128,6 +130,8 @@ class _Eliminator:
         self, op: Instruction, inputs: list[Instruction], operands: list[int], results: list[int]
     ) -> Instruction:
         shapes = [op.shapes[number] for number in results]
+        if op.opcode == "optimization_barrier":
+            return op.replace(inputs, shapes)
         if op.opcode == "case":
             arguments = [number - 1 for number in operands[1:]]
             return op.replace(inputs, shapes, branches=tuple(self.trim(b, arguments, results) for b in op["branches"]))

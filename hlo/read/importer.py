@@ -76,8 +76,6 @@ class Importer:
         self._functions: dict[str, Computation] = {}
         self._open: list[str] = []
         self._depth = 0
-        self.random_ops = 0  # how many `rng` ops have been met: each is a stream, and may run only once
-        self._random: set[str] = set()
         # Only modules that came from HLO state layouts, and looking for one on every op is not free.
         self._has_layouts = "mhlo.cross_program_prefetches" in module.attributes
 
@@ -100,8 +98,6 @@ class Importer:
 
     def function(self, name: str) -> Computation:
         if name in self._functions:
-            if name in self._random:
-                raise UnsupportedError(f"{name} uses rng and would give the same numbers at each call")
             return self._functions[name]
         if name not in self._definitions:
             raise FusionError(f"{self.decoder.filename}: the module has no function named {name}")
@@ -114,11 +110,8 @@ class Importer:
             raise _CalleeFirstError(name)
         layouts = self._entry_layouts() if name == "main" else ()
         self._open.append(name)
-        random_ops = self.random_ops
         scope = self.region(body, Scope(None, []), layouts)
         self._open.pop()
-        if self.random_ops != random_ops:
-            self._random.add(name)
         self._functions[name] = scope.finish(self.decoder.name(name) or "function")
         return self._functions[name]
 

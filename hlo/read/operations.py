@@ -16,7 +16,7 @@ from hlo.dtypes import DType
 from hlo.errors import UnsupportedError
 from hlo.ir import Instruction
 from hlo.passes.expand import batch_norm, binary_powers, bits, compressed, random
-from hlo.read.attributes import flatten, unflatten
+from hlo.read.attributes import flatten
 from hlo.read.errors import NeedsLoweringError
 from hlo.read.scope import Handler, Op, Value
 from hlo.shape import Shape
@@ -26,6 +26,7 @@ HANDLERS: dict[str, Handler] = {}
 DIRECT: dict[str, tuple[str, dict[str, str]]] = {}
 
 _ULP_BOUND = 3  # of every transcendental that the emitters provide
+_WITHIN_ONE = ("sin", "cos", "tanh", "logistic")  # so a bound in ULP is an absolute one too
 
 
 def _handles(names: str) -> Callable[[Handler], Handler]:
@@ -36,12 +37,12 @@ def _handles(names: str) -> Callable[[Handler], Handler]:
     return register
 
 
-def _approximate(opcode: str, expansion: Callable[[Instruction], Instruction] | None = None) -> Handler:
+def approximate(opcode: str, expansion: Callable[[Instruction], Instruction] | None = None) -> Handler:
     """A function that may carry a `result_accuracy`."""
 
     def handler(op: Op) -> Instruction:
         (operand,) = op.operands
-        if _needs_wider_type(op):
+        if _needs_wider_type(op, opcode):
             operand = ops.convert(operand, dtypes.C128 if operand.dtype.is_complex else dtypes.F64)
         if expansion is not None:
             return ops.convert(expansion(operand), op.shape.dtype)
@@ -51,17 +52,23 @@ def _approximate(opcode: str, expansion: Callable[[Instruction], Instruction] | 
     return handler
 
 
-def _needs_wider_type(op: Op) -> bool:
-    """Whether the op states a tolerance that only a rounded f64 result is sure to meet."""
+def _needs_wider_type(op: Op, opcode: str) -> bool:
+    """Whether the op asks for an accuracy that only a rounded f64 result is sure to have.
+
+    In f64 there is nothing wider, so one of the stated bounds must be within reach, which is all that the spec asks.
+    """
     text, dtype = op.get("result_accuracy", ""), op.shape.dtype
+    widest = dtype in (dtypes.F64, dtypes.C128)
     if "TOLERANCE" not in text:
-        return False
-    stated = {name: float(value) for name, value in re.findall(r"(rtol|ulps) = ([-+.\de]+)", text)}
+        return "HIGHEST" in text and not widest
+    stated = {name: float(value) for name, value in re.findall(r"(atol|rtol|ulps) = ([-+.\de]+)", text)}
     epsilon = float(ml_dtypes.finfo(dtype.numpy).eps)
-    allowed = max(stated.get("ulps", 0), stated.get("rtol", 0) / epsilon)
-    if allowed < _ULP_BOUND and dtype in (dtypes.F64, dtypes.C128):
+    ulps = [value if name == "ulps" else value / epsilon for name, value in stated.items() if value] or [0]
+    if not widest:
+        return min(ulps) < _ULP_BOUND or (bool(stated.get("atol")) and (dtype.is_complex or opcode not in _WITHIN_ONE))
+    if max(ulps) < _ULP_BOUND and (opcode, dtype) != ("sqrt", dtypes.F64):
         raise UnsupportedError(f"result_accuracy asks for less than the {_ULP_BOUND} ULP that {dtype} guarantees")
-    return allowed < _ULP_BOUND
+    return False
 
 
 _RENAMED = {
@@ -79,9 +86,9 @@ _APPROXIMATE = (
     "sqrt", "tan", "tanh",
 )  # fmt: skip
 DIRECT |= {f"stablehlo.{name}": (_RENAMED.get(name, name), {}) for name in _PLAIN}
-HANDLERS |= {f"stablehlo.{name}": _approximate(_RENAMED.get(name, name)) for name in _APPROXIMATE}
-HANDLERS["stablehlo.exp2"] = _approximate("exp", binary_powers.exp2)
-HANDLERS["stablehlo.log2"] = _approximate("log", binary_powers.log2)
+HANDLERS |= {f"stablehlo.{name}": approximate(_RENAMED.get(name, name)) for name in _APPROXIMATE}
+HANDLERS["stablehlo.exp2"] = approximate("exp", binary_powers.exp2)
+HANDLERS["stablehlo.log2"] = approximate("log", binary_powers.log2)
 DIRECT |= {
     "stablehlo.broadcast_in_dim": ("broadcast", {"dimensions": "broadcast_dimensions"}),
     "stablehlo.concatenate": ("concatenate", {"dimension": "dimension"}),
@@ -334,8 +341,9 @@ def _nothing(op: Op) -> Sequence[Value]:
 
 @_handles("optimization_barrier")
 def _optimization_barrier(op: Op) -> Sequence[Value]:
-    barriers = (Instruction("optimization_barrier", v.shape, [v], None, op.name) for v in flatten(op.operands))
-    return unflatten(op.types, barriers)
+    operands = flatten(op.operands)
+    barrier = Instruction("optimization_barrier", [x.shape for x in operands], operands, None, op.name, op.source)
+    return op.results(barrier)
 
 
 @_handles("get_dimension_size")
@@ -376,9 +384,9 @@ def _rng_bit_generator(op: Op) -> Sequence[Value]:
 
 @_handles("rng")
 def _rng(op: Op) -> Instruction:
-    op.importer.random_ops += 1
     a, b, _ = op.operands
-    return random.sample(op.enum("rng_distribution"), a, b, op.shape, op.importer.random_ops)
+    op.scope.effects.append(key := Instruction("draw", Shape(dtypes.U64), (), None, op.name, op.source))
+    return random.sample(op.enum("rng_distribution"), a, b, op.shape, key)
 
 
 _IDENTITY_WHEN_ALONE = frozenset(

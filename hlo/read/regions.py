@@ -31,10 +31,7 @@ def _call(op: Op) -> Sequence[Value]:
 
 
 def _while(op: Op) -> Sequence[Value]:
-    random_ops = op.importer.random_ops
     condition, body = op.regions()
-    if op.importer.random_ops != random_ops:
-        raise UnsupportedError("it uses rng, which would give the same numbers at each step: use rng_bit_generator")
     operands = flatten(op.operands) + body.captures
     attributes = {"condition": condition.finish("condition"), "body": body.finish("body", None, body.captured())}
     shapes = flatten(op.types) + [capture.shape for capture in body.captures]

@@ -133,10 +133,10 @@ def test_cholesky_clears_the_other_triangle_and_fails_with_nan(size, lower):
     assert np.isnan(factor[2]).all()
 
 
-def test_a_nan_spoils_only_the_columns_from_its_own_on():
+def test_a_nan_on_the_diagonal_fails_the_factorisation():
     a = np.diag(np.array([4, np.nan, 1], np.float32))
     (factor,) = fusion.compile(jax.jit(linalg.cholesky).lower(a))(a)
-    np.testing.assert_array_equal(factor, [[2, 0, 0], [0, np.nan, 0], [0, np.nan, np.nan]])
+    np.testing.assert_array_equal(factor, np.where(np.tri(3), np.nan, 0))
 
 
 def test_a_large_matrix_stays_with_lapack():

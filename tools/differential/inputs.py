@@ -25,6 +25,8 @@ def input_array(shape: Shape, style: str, seed: int) -> np.ndarray:
     - `unit`, `small` and `spread`: whole numbers up to 1, 4 and 100 in size, whose sums and products are exact
     - `special`: `small`, with a few NaNs, infinities and zeros of both signs, or a few extreme integers
     - `real`: normally distributed floats
+    - `steady`: one fraction throughout, whose roundings in a long sum all lean the same way
+    - `scattered`: floats of sizes far apart, and `vast`: a third of the largest float, or 0
     - `bits`: any bit pattern, and `normal`: any but a subnormal's
     - `below N`: indices, of which a few are negative or too large
     """
@@ -45,6 +47,12 @@ def input_array(shape: Shape, style: str, seed: int) -> np.ndarray:
             values = rng.integers(-1, int(style.split()[1]) + 2, size).astype(dtype.numpy)
         elif style == "real" and dtype.is_float:
             values = (rng.standard_normal(size) * rng.choice((0.5, 1, 8))).astype(dtype.numpy)
+        elif style == "steady" and dtype.is_float:
+            values = np.full(size, rng.choice((0.1, 0.7, -1.3))).astype(dtype.numpy)
+        elif style in ("scattered", "vast") and dtype.is_float:
+            largest = float(ml_dtypes.finfo(dtype.numpy).max)
+            vast, scattered = rng.random(size).round() * (largest / 3), largest ** rng.uniform(-0.3, 0.3, size)
+            values = (vast if style == "vast" else scattered * rng.choice((-1, 1), size)).astype(dtype.numpy)
         else:
             whole = rng.integers(0 if dtype.kind == "unsigned" else -reach, reach + 1, size)
             values = (whole.astype(np.float32) if dtype.is_float else whole).astype(dtype.numpy)

@@ -146,7 +146,7 @@ def _expanded(old: Instruction, operands: list[Value]) -> list[Value] | None:
     if opcode == "iota":
         ramp = Array(old.replace(shapes=_shapes(old.shapes)[0]))
         return [Complex(ramp, ramp.like(0))]
-    if old.kind == "movement" or opcode in ("copy", "optimization_barrier", "select", "bitcast_convert"):
+    if old.kind == "movement" or opcode in ("copy", "select", "bitcast_convert"):
         return [_partwise(old, operands)]
     if old.kind == "elementwise":
         return [_elementwise(old, operands)]

@@ -102,12 +102,9 @@ def _philox_bits(state: list[Array], dims: tuple[int, ...], wide: bool) -> tuple
     return [key, *_advanced(low, high, low.like(count))][: len(state)], Array(bits).reshape(*dims)
 
 
-def sample(distribution: str, a: Instruction, b: Instruction, shape: Shape, stream: int) -> Instruction:
-    """Uniform in [a, b), or normal with mean a and deviation b.
-
-    The spec lets `rng` be deterministic, and here it is: each op has a stream of its own, and no hidden state.
-    """
-    state = ops.constant(np.array([stream, 0], np.uint64))
+def sample(distribution: str, a: Instruction, b: Instruction, shape: Shape, key: Instruction) -> Instruction:
+    """Uniform in [a, b), or normal with mean a and deviation b, from the stream that the u64 `key` names."""
+    state = stack([Array(key), Array(key).like(0)]).instruction
     dtype, dims = shape.dtype, shape.dims
     first, second = Array(a).broadcast(dims), Array(b).broadcast(dims)
     if not dtype.is_float:

@@ -15,7 +15,7 @@ from hlo.passes.expand.mapping import apply_elementwise, element, repeat, with_e
 from hlo.passes.rewrite import rewrite_opcodes
 from hlo.shape import Shape
 
-_LANEWISE = ("broadcast", "reshape", "transpose", "reverse", "slice", "optimization_barrier")
+_LANEWISE = ("broadcast", "reshape", "transpose", "reverse", "slice")
 
 
 def loop_over_regions(computation: Computation) -> Computation:

@@ -20,9 +20,19 @@ def _drop_empty_operands(op: Instruction, _: Graph) -> Outcome:
             return op.operands[0]
         case "scatter":
             return op.operands[:count] if 0 in op.operands[-1].dims else _scatter_at_origin(op)
+        case "convolution" if op.dtype.is_float and 0 not in op.operands[1].dims:
+            return _convolution_of_padding(op)
         case "gather" if 0 not in op.operands[0].dims:
             return _gather_at_origin(op)
     return [ops.full(shape, 0) for shape in op.shapes]
+
+
+def _convolution_of_padding(op: Instruction) -> Instruction:
+    """Zero, or NaN for a feature with a weight that is not finite."""
+    weights = ops.convert(op.operands[1], op.dtype)
+    products = ops.elementwise("multiply", weights, ops.full(weights.shape, 0))
+    (sums,) = ops.reduce([products], [ops.constant(0, op.dtype)], op["rhs_dims"][1:], ops.reducer("add", op.dtype))
+    return ops.broadcast(sums, op.dims, op["out_dims"][1:2])
 
 
 def _zero_indices(indices: Instruction, vector_dim: int) -> Instruction:

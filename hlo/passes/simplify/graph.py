@@ -9,6 +9,7 @@ from typing import Any
 
 from hlo import ops
 from hlo.ir import Computation, Instruction, attribute_key, copied, map_computations
+from hlo.passes.rewrite import rewrite
 from hlo.passes.simplify.ranges import Range, infer_range
 
 Outcome = Instruction | Sequence[Instruction] | None
@@ -169,7 +170,8 @@ class Graph:
         """One simplified object for all equal scalar bodies, so that they compare by identity."""
         if body not in self._bodies:
             if body.key not in self._bodies:
-                simplified = self.nested().simplify(body)
+                bare = rewrite(body, lambda op: op.operands if op.opcode == "optimization_barrier" else None)
+                simplified = self.nested().simplify(bare)
                 simplified = self._bodies.setdefault(simplified.key, simplified)
                 self._bodies[body.key] = self._bodies[simplified] = simplified
             self._bodies[body] = self._bodies[body.key]

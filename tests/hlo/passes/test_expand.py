@@ -9,7 +9,6 @@ from jax import lax
 from jax._src.lax.windowed_reductions import _select_and_scatter
 
 import fusion
-from hlo.errors import UnsupportedError
 from hlo.passes.expand import expand
 from hlo.passes.inline import inline
 from hlo.printer import print_module
@@ -154,12 +153,6 @@ def test_rng_fills_its_interval():
     assert 2 <= first.min() < 2.01 and 3.99 < first.max() < 4 and abs(first.mean() - 3) < 0.05
     assert abs(np.corrcoef(first, second)[0, 1]) < 0.06
     assert set(integers) == {-2, -1, 0, 1, 2}
-
-
-def test_rng_in_a_loop_is_refused_rather_than_repeated():
-    looped = jax.jit(lambda x: lax.fori_loop(0, 3, lambda _, x: x + lax.rng_uniform(0.0, 1.0, ()), x))
-    with pytest.raises(UnsupportedError, match="same numbers"):
-        read_module(looped.lower(0.0))
 
 
 def test_bitcasts_between_widths_are_little_endian():

@@ -99,7 +99,8 @@ def convolution(draw: Draw, x: Instruction) -> Instruction | None:
     def placed(sizes: list[int], dimensions: tuple[int, ...]) -> tuple[int, ...]:
         return tuple(sizes[dimensions.index(d)] for d in range(rank))
 
-    weights = draw.value(Shape(x.dtype, placed([outputs, features // groups[0], *window], rhs_dims)))
+    kernel = Shape(x.dtype, placed([outputs, features // groups[0], *window], rhs_dims))
+    weights = draw.input(kernel, "special") if draw.chance(0.2) else draw.value(kernel)
     attributes = {
         "lhs_dims": lhs_dims, "rhs_dims": rhs_dims, "out_dims": out_dims, "window_strides": strides, "padding": padding,
         "lhs_dilation": base, "rhs_dilation": dilations, "window_reversal": tuple(draw.chance(0.15) for _ in spatial),
@@ -125,9 +126,8 @@ def attention(draw: Draw, _: Instruction) -> Instruction | None:
         draw.size(65),
     )
     dtype = draw.choice((F32, F32, BF16))
-    q, k, v = (
-        draw.input(Shape(dtype, (heads, *dims)), "unit") for dims in ((queries, depth), (keys, depth), (keys, width))
-    )
+    q, k = (draw.input(Shape(dtype, (heads, length, depth)), "unit") for length in (queries, keys))
+    v = draw.input(Shape(dtype, (heads, keys, width)), draw.choice(("unit", "unit", "vast")))
     scores = _dot(q, k, F32, (0,), (0,), (2,), (2,))
     scores = ops.elementwise("multiply", scores, ops.full(scores.shape, 0.25))
     if draw.chance(0.5):

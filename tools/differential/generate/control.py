@@ -125,5 +125,6 @@ def fusion(draw: Draw, x: Instruction) -> Sequence[Instruction] | None:
     return ops.results(Instruction(opcode, [result.shape for result in results], arguments + outer, {"body": body}))
 
 
-def barrier(_: Draw, x: Instruction) -> Instruction:
-    return Instruction("optimization_barrier", x.shape, [x])
+def barrier(draw: Draw, x: Instruction) -> list[Instruction]:
+    operands = [x, *draw.choices(draw.pool, k=draw.randint(0, 2))]
+    return ops.results(Instruction("optimization_barrier", [operand.shape for operand in operands], operands))

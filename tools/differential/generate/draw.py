@@ -78,7 +78,8 @@ class Draw(random.Random):
     def style(self, dtype: DType) -> str:
         if self.tame and not dtype.is_integer:
             return self.choice(("unit", "small", "small", "spread" if dtype.bits > 16 else "small"))
-        return self.choice(("small", "spread", "special", "special", "real", "bits" if self.model.strict else "normal"))
+        wild = "bits" if self.model.strict else "normal"
+        return self.choice(("small", "spread", "special", "special", "real", "steady", "scattered", wild))
 
     def input(self, shape: Shape, style: str = "") -> Instruction:
         return make_input(shape, style or self.style(shape.dtype), self.randrange(1000))

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from hlo import ops
+from hlo import dtypes, ops
 from hlo.dtypes import PRED, S32, DType
 from hlo.ir import Computation, Instruction
 from hlo.shape import Shape
@@ -196,3 +196,18 @@ def sort(draw: Draw, x: Instruction) -> Sequence[Instruction] | None:
     comparator = ops.computation("less", [Shape(each.dtype) for each in operands for _ in "ab"], build)
     attributes = {"dimension": axis, "comparator": comparator}
     return ops.results(Instruction("sort", [each.shape for each in operands], operands, attributes))
+
+
+def long_sum(draw: Draw, _: Instruction) -> Instruction | None:
+    """A scan or a reduction along tens of thousands of floats, in a few columns at most."""
+    if draw.scale < 1000:
+        return None
+    dims = [draw.choice((1, 1, 2, 3, 17))]
+    axis = draw.randrange(2)
+    dims.insert(axis, draw.randint(20_000, 40_000 + 2 * draw.scale) // dims[0])
+    dtype = draw.choice((dtypes.F32, dtypes.F32, dtypes.F64))
+    x = draw.input(Shape(dtype, tuple(dims)), draw.choice(("steady", "steady", "scattered", "special")))
+    zero, add = ops.constant(0, dtype), ops.reducer("add", dtype)
+    if draw.chance(0.3):
+        return ops.reduce([x], [zero], [axis], add)[0]
+    return Instruction("cumulative", x.shape, [x, zero], {"dimension": axis, "reverse": draw.chance(0.3), "body": add})

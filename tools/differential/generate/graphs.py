@@ -23,7 +23,7 @@ _MOVEMENT: list[Step] = [
 _INDEXED: list[Step] = [movement.dynamic_slice, *[movement.dynamic_update_slice, movement.gather, folds.scatter] * 2]
 _FOLDS: list[Step] = [
     *[folds.reduce] * 6, folds.argmax, folds.reduce_window, folds.reduce_window, folds.cumulative,
-    folds.select_and_scatter, arithmetic.normalise,
+    folds.select_and_scatter, folds.long_sum, arithmetic.normalise,
 ]  # fmt: skip
 _HEROES: list[Step] = [
     *[algebra.dot, algebra.matmul, algebra.convolution] * 4, *[folds.sort] * 3, algebra.attention, algebra.fft,

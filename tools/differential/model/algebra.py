@@ -14,6 +14,7 @@ from tools.differential.model.folds import is_whole, padded, taps
 from tools.differential.model.values import OpenResultError, Value, cast, format_of, rounded, wide
 
 _SLACK = 8  # times the textbook bound on a transform or a solve
+_BLOCK = 1300  # terms of a product that may be added in turn, before their sum joins the others
 
 
 def product(op: Instruction, operands: Sequence[Value], strict: bool) -> Value:
@@ -23,10 +24,8 @@ def product(op: Instruction, operands: Sequence[Value], strict: bool) -> Value:
         return Value(cast(function(op, *(a.astype(np.uint64) for a in x)), dtype))
     for value in () if strict else operands:
         refuse_subnormals(value.array)
-    if not all(np.isfinite(a).all() for a in x[op.opcode == "convolution" and not dtype.is_complex :]) and (
-        op.opcode == "convolution" or dtype.is_complex
-    ):
-        raise OpenResultError("padding times infinity is open, as are complex infinities")
+    if dtype.is_complex and not all(np.isfinite(a).all() for a in x):
+        raise OpenResultError("complex infinities are open")
     result = function(op, *x) + 0
     sizes = [np.where(np.isfinite(a), np.abs(a), 0) for a in x]
     size, form = function(op, *sizes), format_of(F32 if dtype.is_narrow_float else dtype)
@@ -40,9 +39,10 @@ def product(op: Instruction, operands: Sequence[Value], strict: bool) -> Value:
         if dtype.is_complex:
             exact &= (result.real != 0) & (result.imag != 0)
         return rounded(result, dtype, np.where(exact | (result != result), 0, 1e-300))
-    steps = function(op, *(np.ones(a.shape) for a in x)) + 4
+    terms = function(op, *(np.ones(a.shape) for a in x)).real + 4
+    steps = np.minimum(terms, _BLOCK + terms / 100)
     carried = function(op, *(a + value.bounds for a, value in zip(sizes, operands, strict=True))) - size
-    error = np.abs(carried) + steps * (form.eps * (size + carried) + form.tiny)
+    error = np.abs(carried) + steps * form.eps * (size + carried) + terms * form.tiny
     return rounded(result, dtype, np.where(size + error < form.largest, error, np.inf))
 
 

@@ -63,7 +63,7 @@ def fold(op: Instruction, operands: Sequence[Value], call: Call, strict: bool) -
     if dtype.bits <= 8 and not (whole and (size <= form.whole).all() and np.isfinite(result).all()):
         raise OpenResultError("the sum may leave the range")
     steps = run_with(np.add, [np.ones(a.shape) for a in x])
-    if op.opcode == "reduce" and not dtype.is_narrow_float:
+    if op.opcode in _FOLDS and not dtype.is_narrow_float:
         steps = np.minimum(steps, CHAIN)
     carried = run_with(np.add, [value.bounds for value in data])
     error = np.where(whole & (size <= form.whole), 0, steps * form.eps * (size + carried) + carried + 1e-300)
