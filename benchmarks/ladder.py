@@ -27,8 +27,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from emitters.nest.unroll import FACTORS
-from emitters.target import Overlap, Tuning
+from emitters.cpu.nest.unroll import FACTORS
+from emitters.ir.target import Overlap, Tuning
 from fusion.cli.arrays import random_arrays
 from fusion.cli.ladder import ladder_table
 from fusion.compiler import Planned, load, plan

@@ -1,4 +1,4 @@
-"""Loops around `emitters.elemental` with a chosen lane count, for its tests and measurements."""
+"""Loops around `emitters.values.elemental` with a chosen lane count, for its tests and measurements."""
 
 import ctypes
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 from mlir import ir
 
-from emitters.builder import Builder, Value, new_context
-from emitters.builder.memory import Memory, memref_type
-from emitters.target import Config
+from emitters.ir.target import Config
+from emitters.values.builder import Builder, Value, new_context
+from emitters.values.builder.memory import Memory, memref_type
 from fusion.runtime.system import SystemBuilder, float_mode
 from fusion.toolchain import compile_modules, stages
 from fusion.toolchain.targets import resolve_target

@@ -16,8 +16,8 @@ import numpy as np
 from scipy import special
 
 from benchmarks.lanewise_kernels import Kernels, Loop, host_config
-from emitters.builder import Value
-from emitters.elemental import apply
+from emitters.values.builder import Value
+from emitters.values.elemental import apply
 from hlo.dtypes import BY_NAME, F32, DType
 from hlo.opcodes import OPCODES
 

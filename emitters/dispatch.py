@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from emitters import concatenate, draw, dynamic_update_slice, fft, linalg, loop, nanokernel, scatter, sort, tiled
-from emitters.fusion import Fusion
-from emitters.hero import find_hero
-from emitters.kernel import KernelBuilder
-from emitters.overlap.schedule import schedule_overlap, with_tile_size
-from emitters.plan import Emitter, KernelDefinition, KernelPlan, Refusal
-from emitters.target import Config
+from emitters.cpu.overlap.schedule import schedule_overlap, with_tile_size
+from emitters.heroes import concatenate, draw, dynamic_update_slice, fft, linalg, loop, nanokernel, scatter, sort, tiled
+from emitters.ir.fusion import Fusion
+from emitters.ir.hero import find_hero
+from emitters.ir.plan import Emitter, KernelDefinition, KernelPlan, Refusal
+from emitters.ir.target import Config
+from emitters.values.kernel import KernelBuilder
 from hlo.errors import FusionError, UnsupportedError
 
 EMITTERS: list[Emitter] = [

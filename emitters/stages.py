@@ -6,15 +6,15 @@ import math
 from collections.abc import Callable, Mapping
 from weakref import WeakKeyDictionary
 
-from emitters.accesses import trace
-from emitters.buffer import Buffer
-from emitters.fusion import Fusion, Stage, producer
-from emitters.kernel import KernelBuilder
-from emitters.monoid import is_unrolled
-from emitters.nest import Nest, Write, emit_nest, plan_nest
-from emitters.plan import KernelPlan, Refusal
-from emitters.scan import Scan, emit_scan, plan_scan
-from emitters.target import Config
+from emitters.cpu.nest import Nest, Write, emit_nest, plan_nest
+from emitters.heroes.scan import Scan, emit_scan, plan_scan
+from emitters.ir.accesses import trace
+from emitters.ir.fusion import Fusion, Stage, producer
+from emitters.ir.plan import KernelPlan, Refusal
+from emitters.ir.target import Config
+from emitters.values.buffer import Buffer
+from emitters.values.kernel import KernelBuilder
+from emitters.values.monoid import is_unrolled
 from hlo.ir import Instruction
 from hlo.shape import Shape
 from indexing.expr import Index

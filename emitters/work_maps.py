@@ -11,12 +11,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from emitters.accesses import trace
-from emitters.concatenate import InTurn
-from emitters.nest import Nest
-from emitters.plan import KernelPlan
-from emitters.scan import Scan
-from emitters.tiled.chain import Chain
+from emitters.cpu.chain import Chain
+from emitters.cpu.nest import Nest
+from emitters.heroes.concatenate import InTurn
+from emitters.heroes.scan import Scan
+from emitters.ir.accesses import trace
+from emitters.ir.plan import KernelPlan
 from hlo.ir import Instruction
 from indexing.expr import Constraint, Expr, Index, Variable, substitute, variable
 from indexing.map import IndexingMap

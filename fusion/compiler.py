@@ -13,9 +13,9 @@ from typing import Any
 
 from mlir import ir
 
-from emitters.builder.core import borrowed_context, new_context
 from emitters.dispatch import emit_kernel
-from emitters.target import Config
+from emitters.ir.target import Config
+from emitters.values.builder.core import borrowed_context, new_context
 from fusion.options import Options
 from fusion.planning.buffers import assign_buffers
 from fusion.planning.cold import cold_kernels, is_cold_driver

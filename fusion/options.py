@@ -11,7 +11,7 @@ from typing import Any
 
 import platformdirs
 
-from emitters.target import Config, Variant
+from emitters.ir.target import Config, Variant
 from fusion.machine import usable_cpus
 from fusion.toolchain.targets import TARGET_NAMES, resolve_target
 from fusion.tuning.records import load_records
@@ -68,7 +68,7 @@ def _names(value: Any) -> frozenset[str]:
 def _emitters(value: Any) -> tuple[Any, ...]:
     if not value:
         return ()
-    from emitters.outside import load_emitter
+    from emitters.heroes.outside import load_emitter
 
     several = value.split(",") if isinstance(value, str) else value if isinstance(value, list | tuple) else [value]
     return tuple(map(load_emitter, several))

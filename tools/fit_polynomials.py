@@ -1,4 +1,4 @@
-"""Write emitters/elemental/coefficients.py. Needs mpmath.
+"""Write emitters/values/elemental/coefficients.py. Needs mpmath.
 
 Each polynomial is a weighted minimax fit on a Chebyshev grid. Its coefficients are rounded lowest first, so that the
 later ones make up for the earlier ones' rounding. A weight turns the polynomial's error into the function's.

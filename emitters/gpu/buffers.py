@@ -7,12 +7,12 @@ from dataclasses import dataclass
 
 from mlir import ir
 
-from emitters.buffer import Buffer
-from emitters.builder import Value
-from emitters.builder.memory import Memory, storage_dtype
 from emitters.gpu.indices import is_multiple
 from emitters.gpu.target import ALIGNMENT
-from emitters.indices import lanes_of, split_by_lane
+from emitters.values.buffer import Buffer
+from emitters.values.builder import Value
+from emitters.values.builder.memory import Memory, storage_dtype
+from emitters.values.indices import lanes_of, split_by_lane
 from indexing.expr import Expr, Index
 from indexing.reads import offset_in
 

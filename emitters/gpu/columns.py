@@ -10,19 +10,19 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from emitters.accesses import op_cost
-from emitters.fusion import Fusion
 from emitters.gpu.folds import Folds, Partial
 from emitters.gpu.kernel import GpuKernel
 from emitters.gpu.rows import runs_along_rows
 from emitters.gpu.sweep import only_stage, widest_unroll
 from emitters.gpu.target import THREADS, gpu_of
 from emitters.gpu.thread_maps import GpuSchedule, Placement, below, element_of
-from emitters.indices import lane
-from emitters.monoid import Monoid, fold_length
-from emitters.plan import KernelPlan, Refusal
+from emitters.ir.accesses import op_cost
+from emitters.ir.fusion import Fusion
+from emitters.ir.plan import KernelPlan, Refusal
+from emitters.ir.target import Config
 from emitters.stages import folds, stage_writes
-from emitters.target import Config
+from emitters.values.indices import lane
+from emitters.values.monoid import Monoid, fold_length
 from indexing.expr import Expr
 from indexing.reads import delinearize, identity_index, range_sizes
 from indexing.work import WorkDimensions

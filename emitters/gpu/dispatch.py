@@ -6,12 +6,12 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
-from emitters.fusion import Fusion
 from emitters.gpu import columns, matmul, rows, scan, scatter, sweep, transpose
 from emitters.gpu.kernel import GpuKernel
-from emitters.hero import find_hero
-from emitters.plan import KernelDefinition, KernelPlan, Refusal
-from emitters.target import Config
+from emitters.ir.fusion import Fusion
+from emitters.ir.hero import find_hero
+from emitters.ir.plan import KernelDefinition, KernelPlan, Refusal
+from emitters.ir.target import Config
 from hlo.errors import UnsupportedError
 
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 
-from emitters.builder import Value
+from emitters.cpu.nest import Write
 from emitters.gpu.kernel import GpuKernel
-from emitters.monoid import Monoid
-from emitters.nest import Write
+from emitters.values.builder import Value
+from emitters.values.monoid import Monoid
 from hlo.ir import Instruction
 from indexing.expr import ZERO, Expr, Index, constant
 from indexing.reads import delinearize, range_sizes

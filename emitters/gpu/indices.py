@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from emitters.builder import INDEX, Value
-from emitters.indices import Indices, fits_32_bits
+from emitters.values.builder import INDEX, Value
+from emitters.values.indices import Indices, fits_32_bits
 from hlo.dtypes import S32, U32, DType
 from indexing.expr import ZERO, Atom, Division, Expr, Mod, Variable, of_atom
 

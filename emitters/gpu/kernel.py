@@ -8,17 +8,17 @@ from typing import cast
 
 from mlir import ir
 
-from emitters.buffer import Buffer
-from emitters.builder import INDEX, Value
-from emitters.builder.memory import memref_type
-from emitters.elemental.bits import as_unsigned
 from emitters.gpu.buffers import DeviceBuffer, DeviceMemory, Held
 from emitters.gpu.indices import NarrowIndices
 from emitters.gpu.target import ALIGNMENT, gpu_of
 from emitters.gpu.thread_maps import below
-from emitters.kernel import KernelBuilder
-from emitters.plan import KernelPlan
-from emitters.target import Config
+from emitters.ir.plan import KernelPlan
+from emitters.ir.target import Config
+from emitters.values.buffer import Buffer
+from emitters.values.builder import INDEX, Value
+from emitters.values.builder.memory import memref_type
+from emitters.values.elemental.bits import as_unsigned
+from emitters.values.kernel import KernelBuilder
 from hlo import dtypes
 from hlo.dtypes import PRED, S32, U32, U64, DType
 from hlo.ir import Instruction

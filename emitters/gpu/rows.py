@@ -11,9 +11,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial as bind
 
-from emitters.accesses import op_cost
-from emitters.builder import Value
-from emitters.fusion import Fusion, Stage
 from emitters.gpu.buffers import DeviceBuffer
 from emitters.gpu.folds import Folds, Partial
 from emitters.gpu.indices import stride_along
@@ -21,13 +18,16 @@ from emitters.gpu.kernel import GpuKernel
 from emitters.gpu.sweep import widest_unroll
 from emitters.gpu.target import THREADS, gpu_of
 from emitters.gpu.thread_maps import GpuSchedule, Placement, below
-from emitters.hero import find_hero
-from emitters.indices import lane
-from emitters.monoid import Monoid, fold_length
-from emitters.plan import KernelPlan, Refusal
+from emitters.ir.accesses import op_cost
+from emitters.ir.fusion import Fusion, Stage
+from emitters.ir.hero import find_hero
+from emitters.ir.plan import KernelPlan, Refusal
+from emitters.ir.target import Config
+from emitters.ir.tile_axes import TileAxis, extent, own_axes, tile_axes
 from emitters.stages import folds, stage_loads, stage_writes
-from emitters.target import Config
-from emitters.tiled.axes import TileAxis, extent, own_axes, tile_axes
+from emitters.values.builder import Value
+from emitters.values.indices import lane
+from emitters.values.monoid import Monoid, fold_length
 from hlo.ir import Instruction
 from indexing.expr import ZERO, Expr, Index, constant
 from indexing.reads import delinearize, identity_index, linearize, offset_in, range_sizes

@@ -5,17 +5,17 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from emitters import elemental
-from emitters.builder import Value
-from emitters.fusion import Fusion
+from emitters.cpu.nest import Write
 from emitters.gpu.kernel import GpuKernel
 from emitters.gpu.target import THREADS, gpu_of
 from emitters.gpu.thread_maps import GpuSchedule, Placement, below
-from emitters.nest import Write
-from emitters.plan import KernelPlan, Refusal
-from emitters.scan import Scan, plan_scan
-from emitters.standalone import sole_hero
-from emitters.target import Config
+from emitters.heroes.scan import Scan, plan_scan
+from emitters.heroes.solo import sole_hero
+from emitters.ir.fusion import Fusion
+from emitters.ir.plan import KernelPlan, Refusal
+from emitters.ir.target import Config
+from emitters.values import elemental
+from emitters.values.builder import Value
 from indexing.expr import Expr, Index, variable
 from indexing.rounding import power_of_two_above
 from indexing.work import WorkDimensions

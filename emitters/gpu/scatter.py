@@ -12,19 +12,19 @@ from dataclasses import dataclass
 
 from mlir import ir
 
-from emitters import elemental
-from emitters.buffer import Buffer
-from emitters.builder import Value
-from emitters.fusion import Fusion
+from emitters.cpu.nest import Write
 from emitters.gpu.kernel import GpuKernel
 from emitters.gpu.target import THREADS, gpu_of
 from emitters.gpu.thread_maps import GpuSchedule, Placement, below
-from emitters.monoid import commutative_opcodes
-from emitters.nest import Write
-from emitters.plan import KernelPlan, Refusal
-from emitters.scatter import Axes, sole_scatter, window_origin, window_starts
-from emitters.standalone import live_results, loops
-from emitters.target import Config
+from emitters.heroes.scatter import Axes, sole_scatter, window_origin, window_starts
+from emitters.heroes.solo import live_results, loops
+from emitters.ir.fusion import Fusion
+from emitters.ir.plan import KernelPlan, Refusal
+from emitters.ir.target import Config
+from emitters.values import elemental
+from emitters.values.buffer import Buffer
+from emitters.values.builder import Value
+from emitters.values.monoid import commutative_opcodes
 from hlo import dtypes
 from hlo.dtypes import PRED, U8
 from hlo.ir import post_order

@@ -6,20 +6,20 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from emitters import dynamic_update_slice
-from emitters.accesses import trace
-from emitters.fusion import Fusion, Stage
+from emitters.cpu.nest import Write
 from emitters.gpu.folds import Folds, Partial
 from emitters.gpu.kernel import GpuKernel
 from emitters.gpu.target import ALIGNMENT, THREADS, gpu_of
 from emitters.gpu.thread_maps import GpuSchedule, Placement, below, element_of, point_at
-from emitters.hero import find_hero, stage_hero
-from emitters.indices import lane, split_by_lane
-from emitters.monoid import fold_length
-from emitters.nest import Write
-from emitters.plan import KernelPlan, Refusal
+from emitters.heroes import dynamic_update_slice
+from emitters.ir.accesses import trace
+from emitters.ir.fusion import Fusion, Stage
+from emitters.ir.hero import find_hero, stage_hero
+from emitters.ir.plan import KernelPlan, Refusal
+from emitters.ir.target import Config, Variant
 from emitters.stages import folds, stage_loads, stage_writes
-from emitters.target import Config, Variant
+from emitters.values.indices import lane, split_by_lane
+from emitters.values.monoid import fold_length
 from hlo.dtypes import DType
 from hlo.ir import Instruction
 from indexing.expr import Expr, variable

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from emitters.target import Config, Target
+from emitters.ir.target import Config, Target
 from hlo.errors import FusionError
 from indexing.work import WorkDimensions
 

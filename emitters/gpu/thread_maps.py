@@ -9,9 +9,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from emitters.accesses import trace
-from emitters.nest import Write
-from emitters.plan import KernelPlan
+from emitters.cpu.nest import Write
+from emitters.ir.accesses import trace
+from emitters.ir.plan import KernelPlan
 from emitters.work_maps import WorkMap
 from indexing.expr import Constraint, Expr, Index, Variable
 from indexing.map import IndexingMap

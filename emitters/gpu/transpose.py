@@ -7,16 +7,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from emitters.fusion import Fusion
 from emitters.gpu.indices import stride_along
 from emitters.gpu.kernel import GpuKernel
 from emitters.gpu.sweep import compute_and_store, only_stage
 from emitters.gpu.target import THREADS, gpu_of
 from emitters.gpu.thread_maps import GpuSchedule, Placement, below, point_at
-from emitters.hero import stage_hero
-from emitters.plan import KernelPlan, Refusal
+from emitters.ir.fusion import Fusion
+from emitters.ir.hero import stage_hero
+from emitters.ir.plan import KernelPlan, Refusal
+from emitters.ir.target import Config
 from emitters.stages import folds, stage_loads, stage_writes
-from emitters.target import Config
 from hlo.dtypes import DType
 from hlo.ir import Instruction
 from indexing.expr import Expr, Index, RuntimeValue, constant, substitute, variable

@@ -9,7 +9,7 @@ import numpy as np
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
 
-from emitters.nanokernel import attention
+from emitters.heroes.nanokernel import attention
 from hlo import dtypes
 from hlo.errors import UnsupportedError
 from hlo.ir import Computation, Instruction

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from emitters.fusion import Fusion
+from emitters.ir.fusion import Fusion
 from fusion.checking.export import to_stablehlo
 from fusion.checking.reference import Xla, difference
 from fusion.compiler import Planned, load

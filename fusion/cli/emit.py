@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from mlir import ir
 
-from emitters.builder.core import new_context
+from emitters.values.builder.core import new_context
 from fusion import toolchain
 from fusion.cli.output import STANDARD_STREAM, printable, write_output
 from fusion.cli.source import add_source_arguments, find_kernel, module_from, options_from, source_from

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from emitters.fusion import Fusion
-from emitters.plan import KernelPlan
+from emitters.ir.fusion import Fusion
+from emitters.ir.plan import KernelPlan
 from fusion.explaining.report import array_names
 from fusion.planning.steps import Block, Launch, View
 from hlo.ir import Instruction

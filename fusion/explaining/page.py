@@ -11,7 +11,7 @@ from typing import Any
 
 from mlir import ir
 
-from emitters.builder.core import new_context
+from emitters.values.builder.core import new_context
 from emitters.work_maps import work_maps
 from fusion import toolchain
 from fusion.compiler import Planned

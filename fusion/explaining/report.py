@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from emitters.fusion import Fusion
+from emitters.ir.fusion import Fusion
 from emitters.work_maps import work_maps
 from fusion.compiler import Planned
 from fusion.explaining.schedules import describe_schedule

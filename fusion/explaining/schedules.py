@@ -7,7 +7,7 @@ from dataclasses import fields, is_dataclass
 from enum import Enum
 from typing import Any
 
-from emitters.nest.nest import Axis, Nest
+from emitters.cpu.nest.nest import Axis, Nest
 from hlo.dtypes import DType
 
 _DEEPEST = 4

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 from mlir import ir
 
-from emitters.builder.core import new_context
 from emitters.gpu.target import gpu_of
+from emitters.values.builder.core import new_context
 from fusion.gpu import launcher, llvm_exits
 from fusion.gpu.description import describe
 from fusion.gpu.outlining import Prototype, outline

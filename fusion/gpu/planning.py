@@ -5,15 +5,15 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 
-from emitters import linalg
 from emitters.dispatch import classify
-from emitters.fusion import Fusion, Stage
 from emitters.gpu.rows import Rows, runs_along_rows, schedule_rows
 from emitters.gpu.scatter import LONGEST_SERIAL, colliding_axes
-from emitters.monoid import Monoid, fold_length
-from emitters.scatter import Axes
+from emitters.heroes import linalg
+from emitters.heroes.scatter import Axes
+from emitters.ir.fusion import Fusion, Stage
+from emitters.ir.target import Config
 from emitters.stages import folds
-from emitters.target import Config
+from emitters.values.monoid import Monoid, fold_length
 from fusion.planning import scans
 from fusion.planning.prepare import in_parts, in_short_chains, own_fills
 from fusion.planning.steps import Launch

@@ -17,7 +17,7 @@ from typing import Any
 
 import jax
 
-from emitters.target import Config
+from emitters.ir.target import Config
 from fusion.jax_backend import abi
 from fusion.jax_backend.glue import glue_code
 from fusion.options import Options

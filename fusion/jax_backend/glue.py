@@ -7,8 +7,8 @@ from collections.abc import Callable
 
 from mlir import ir
 
-from emitters.builder import Value, new_context
-from emitters.target import Config
+from emitters.ir.target import Config
+from emitters.values.builder import Value, new_context
 from fusion.jax_backend import abi
 from fusion.jax_backend.structs import Struct
 from fusion.runtime.system import ACQUIRE, RELEASE, WORD, SystemBuilder

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from emitters.target import Target
+from emitters.ir.target import Target
 from fusion.compiler import compile_module
 from fusion.jax_backend import abi, private
 from fusion.jax_backend.bridge import TARGET, Lease, bridge

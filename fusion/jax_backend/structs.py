@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 from typing import Any
 
-from emitters.builder import Value
+from emitters.values.builder import Value
 from fusion.runtime.system import WORD, SystemBuilder
 
 _LOW_HALF = (1 << 32) - 1

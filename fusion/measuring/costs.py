@@ -6,7 +6,7 @@ import math
 from collections import Counter
 from dataclasses import dataclass
 
-from emitters.plan import KernelPlan
+from emitters.ir.plan import KernelPlan
 from hlo.dtypes import F32, F64, DType
 from hlo.ir import Computation, Instruction
 from indexing.reads import range_sizes

@@ -11,8 +11,8 @@ from functools import partial
 import numpy as np
 from mlir import ir
 
-from emitters.builder import Builder, Value, new_context
-from emitters.builder.memory import Memory, memref_type
+from emitters.values.builder import Builder, Value, new_context
+from emitters.values.builder.memory import Memory, memref_type
 from fusion.compiler import compile_module
 from fusion.measuring.costs import Cost
 from fusion.measuring.timing import best_seconds, kernel_timings

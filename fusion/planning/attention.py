@@ -7,8 +7,8 @@ from __future__ import annotations
 
 import math
 
-from emitters.monoid import commutative_opcodes
-from emitters.nanokernel.attention import MOST_FEATURES, products_of
+from emitters.heroes.nanokernel.attention import MOST_FEATURES, products_of
+from emitters.values.monoid import commutative_opcodes
 from hlo import ops
 from hlo.dtypes import BF16, F16, F32, F64
 from hlo.ir import Computation, Instruction, copied, post_order

@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from emitters.plan import KernelPlan
+from emitters.ir.plan import KernelPlan
 from fusion.planning.liveness import Handover, Liveness, operands_of, results_of
 from fusion.planning.loops import close_body
 from fusion.planning.program import Adopt, Buffer, Call, Foreign, Loop, Program, Switch

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from emitters.target import Config
+from emitters.ir.target import Config
 from hlo import ops
 from hlo.ir import Computation, Instruction
 from hlo.passes.rewrite import rewrite

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from emitters.target import Target
+from emitters.ir.target import Target
 from hlo.ir import Computation, Instruction
 from hlo.opcodes import OPCODES
 from indexing.reads import range_sizes

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from emitters.plan import KernelPlan
+from emitters.ir.plan import KernelPlan
 from fusion.planning.kernels import SharedKernel
 from fusion.planning.program import Call, Loop, Program, Switch, walk
 from hlo.ir import Instruction

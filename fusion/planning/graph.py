@@ -5,7 +5,7 @@ from __future__ import annotations
 import heapq
 from collections.abc import Iterable, Sequence
 
-from emitters.fusion import Stage
+from emitters.ir.fusion import Stage
 from hlo.ir import Instruction
 
 

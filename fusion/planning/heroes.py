@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from enum import Enum
 
-from emitters import linalg, nanokernel, scatter
-from emitters.standalone import is_cheap
+from emitters.heroes import linalg, nanokernel, scatter
+from emitters.heroes.solo import is_cheap
 from hlo.ir import Instruction
 
 

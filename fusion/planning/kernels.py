@@ -6,7 +6,7 @@ import re
 from collections.abc import Hashable
 from dataclasses import dataclass
 
-from emitters.plan import KernelPlan
+from emitters.ir.plan import KernelPlan
 from fusion.planning.program import Call, Program, walk
 
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Container, Iterator
 
-from emitters.fusion import Stage
-from emitters.hero import is_wide_concatenate, stage_hero
-from emitters.monoid import fold_length
-from emitters.nest.schedule import SINGLE_VECTOR
+from emitters.cpu.nest.schedule import SINGLE_VECTOR
+from emitters.ir.fusion import Stage
+from emitters.ir.hero import is_wide_concatenate, stage_hero
+from emitters.ir.target import Config
+from emitters.ir.tile_axes import TileAxis, extent, joined_axes, least_tile, own_axes, scratch_limit, tile_bytes
 from emitters.stages import folds, stage_loads
-from emitters.target import Config
-from emitters.tiled.axes import TileAxis, extent, joined_axes, least_tile, own_axes, scratch_limit, tile_bytes
+from emitters.values.monoid import fold_length
 from fusion.planning.graph import Graph, Node
 from fusion.planning.heroes import has_own_emitter, takes_epilogue
 from hlo.ir import Instruction, post_order

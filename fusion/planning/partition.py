@@ -11,13 +11,13 @@ import math
 from collections.abc import Container, Iterable
 from dataclasses import dataclass
 
-from emitters.accesses import op_cost, read_share
-from emitters.dynamic_update_slice import conflicts
-from emitters.evaluator import range_points
-from emitters.fusion import Stage, producer
-from emitters.hero import is_wide_concatenate
-from emitters.nest.schedule import SINGLE_VECTOR
+from emitters.cpu.nest.schedule import SINGLE_VECTOR
+from emitters.heroes.dynamic_update_slice import conflicts
+from emitters.ir.accesses import op_cost, read_share
+from emitters.ir.fusion import Stage, producer
+from emitters.ir.hero import is_wide_concatenate
 from emitters.stages import folds
+from emitters.values.evaluator import range_points
 from fusion.planning.heroes import OperandUse, has_own_emitter, operand_use, updated_operands
 from hlo.ir import Computation, Instruction, post_order
 from indexing.expr import Index

@@ -6,11 +6,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import pairwise
 
-from emitters import dynamic_update_slice
 from emitters.dispatch import check_names, classify
-from emitters.fusion import Fusion, Stage
-from emitters.plan import KernelPlan
-from emitters.target import Config
+from emitters.heroes import dynamic_update_slice
+from emitters.ir.fusion import Fusion, Stage
+from emitters.ir.plan import KernelPlan
+from emitters.ir.target import Config
 from fusion.planning import merging
 from fusion.planning.claims import isolate_claimed
 from fusion.planning.code_price import code_price

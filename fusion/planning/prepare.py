@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 
-from emitters.fusion import producer
-from emitters.monoid import Monoid, fold_length, identity
+from emitters.ir.fusion import producer
+from emitters.values.monoid import Monoid, fold_length, identity
 from fusion.planning.heroes import updated_operands
 from hlo import ops
 from hlo.ir import Computation, Instruction

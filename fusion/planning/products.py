@@ -7,12 +7,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from emitters import nanokernel
-from emitters.fusion import Fusion, Stage
-from emitters.nanokernel.layout import choose_layout
-from emitters.nanokernel.product import accumulator_of, zero_pad
-from emitters.nanokernel.streaming import plan_streaming
-from emitters.target import Config, Variant
+from emitters.heroes import nanokernel
+from emitters.heroes.nanokernel.layout import choose_layout
+from emitters.heroes.nanokernel.product import accumulator_of, zero_pad
+from emitters.heroes.nanokernel.streaming import plan_streaming
+from emitters.ir.fusion import Fusion, Stage
+from emitters.ir.target import Config, Variant
 from fusion.planning.attention import form_attention
 from hlo import ops
 from hlo.dtypes import S32

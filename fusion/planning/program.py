@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from enum import Enum
 from functools import cached_property
 
-from emitters.plan import KernelPlan
+from emitters.ir.plan import KernelPlan
 from hlo.ir import Instruction, Literal
 from indexing.rounding import power_of_two_above
 

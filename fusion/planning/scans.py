@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 
-from emitters.monoid import commutative_opcodes, identity
-from emitters.scan import SHORT_CHAIN
+from emitters.heroes.scan import SHORT_CHAIN
+from emitters.values.monoid import commutative_opcodes, identity
 from hlo import ops
 from hlo.dtypes import F32, F64
 from hlo.ir import Computation, Instruction

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from emitters.plan import KernelPlan
+from emitters.ir.plan import KernelPlan
 from hlo.ir import Computation, Instruction
 
 

@@ -11,9 +11,9 @@ import ctypes
 
 from mlir import ir
 
-from emitters.builder import Value
-from emitters.passes.scratch import STACK_BYTES
-from emitters.target import Config
+from emitters.cpu.passes.scratch import STACK_BYTES
+from emitters.ir.target import Config
+from emitters.values.builder import Value
 from fusion.runtime.system import WORD, SystemBuilder
 from hlo.dtypes import S32, S64
 

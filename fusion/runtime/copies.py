@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from mlir import ir
 
-from emitters.builder.core import Builder
-from emitters.builder.marks import WORK_GROUPS
-from emitters.builder.memory import Memory, memref_type
-from emitters.builder.value import Value
-from emitters.target import Config
+from emitters.ir.target import Config
+from emitters.values.builder.core import Builder
+from emitters.values.builder.marks import WORK_GROUPS
+from emitters.values.builder.memory import Memory, memref_type
+from emitters.values.builder.value import Value
 from hlo.dtypes import U8
 
 # Both are estimates: a work group long enough for the prefetchers, and one core's copy rate out of its L2 cache.

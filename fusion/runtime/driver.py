@@ -13,8 +13,8 @@ from contextlib import ExitStack
 
 from mlir import ir
 
-from emitters.builder.value import Value
-from emitters.target import Config
+from emitters.ir.target import Config
+from emitters.values.builder.value import Value
 from fusion.planning.kernels import SharedKernel
 from fusion.planning.program import Adopt, Buffer, Call, Copy, Foreign, Loop, Operation, Program, Space, Switch, walk
 from fusion.runtime.arena import CALL_HOST

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from emitters.target import Target
+from emitters.ir.target import Target
 
 
 @dataclass(frozen=True)

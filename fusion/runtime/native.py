@@ -10,8 +10,8 @@ from typing import Any
 
 from mlir import ir
 
-from emitters.builder import new_context
-from emitters.target import Config
+from emitters.ir.target import Config
+from emitters.values.builder import new_context
 from fusion.options import Options, available_cpus
 from fusion.runtime.arena import HUGE_BUFFER_BYTES, OUT_OF_MEMORY, ProgramRecord, emit_arenas, huge_bytes_for
 from fusion.runtime.pool import POOL_BYTES, emit_pool

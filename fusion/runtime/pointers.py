@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 from mlir import ir
 
-from emitters.builder.core import Builder
-from emitters.builder.value import Value
+from emitters.values.builder.core import Builder
+from emitters.values.builder.value import Value
 from hlo.dtypes import PRED, S64, U8, DType
 
 _DYNAMIC_INDEX = -(1 << 31)

@@ -1,6 +1,6 @@
 """Generates the thread pool, whose one entry is `fusion_fork_join(task, arguments, count, threads)`.
 
-It runs the task for each n below `count`, as `emitters.passes.pool_calls` describes. The pool is a few teams, and a
+It runs the task for each n below `count`, as `emitters.cpu.passes.pool_calls` describes. The pool is a few teams, and a
 call borrows one. Each member of a team has a slot, and the caller is member 0. The caller writes a contiguous share of
 the tasks into each slot. A member claims tasks from the front of its own share, and then from the back of the others'.
 The caller waits for tasks and never for members, so one that is slow to arrive holds nothing up.
@@ -15,10 +15,10 @@ from collections.abc import Callable
 
 from mlir import ir
 
-from emitters.builder import Value
-from emitters.passes.pool_calls import FORK_JOIN, PASSED_WORDS
-from emitters.passes.scratch import STACK_BYTES
-from emitters.target import Config
+from emitters.cpu.passes.pool_calls import FORK_JOIN, PASSED_WORDS
+from emitters.cpu.passes.scratch import STACK_BYTES
+from emitters.ir.target import Config
+from emitters.values.builder import Value
 from fusion.options import MAX_THREADS
 from fusion.runtime.system import ACQUIRE, RELEASE, SEQUENTIAL, WORD, SystemBuilder
 from hlo.dtypes import PRED, S32, S64, DType

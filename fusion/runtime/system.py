@@ -7,8 +7,8 @@ from contextlib import contextmanager
 
 from mlir import ir
 
-from emitters.builder import Builder, Value
-from emitters.target import Config, Target
+from emitters.ir.target import Config, Target
+from emitters.values.builder import Builder, Value
 from fusion.runtime.libc import system_of
 from fusion.runtime.pointers import call_attributes, pointer_type
 from fusion.toolchain.targets import is_x86

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from mlir import ir
 
-from emitters.builder import Value, new_context
-from emitters.passes.pool_calls import FORK_JOIN
-from emitters.target import Config
+from emitters.cpu.passes.pool_calls import FORK_JOIN
+from emitters.ir.target import Config
+from emitters.values.builder import Value, new_context
 from fusion.compiler import Planned
 from fusion.planning.program import ARENA_ALIGNMENT
 from fusion.runtime.arena import OUT_OF_MEMORY, ProgramRecord, emit_arenas, huge_bytes_for

@@ -14,9 +14,9 @@ from functools import partial
 import numpy as np
 from mlir import ir
 
-from emitters.builder import new_context
 from emitters.dispatch import emit_kernel
-from emitters.plan import KernelPlan
+from emitters.ir.plan import KernelPlan
+from emitters.values.builder import new_context
 from fusion.cli.arrays import random_arrays
 from fusion.options import Options
 from fusion.runtime import native

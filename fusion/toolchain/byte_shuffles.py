@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from emitters.target import Target
+from emitters.ir.target import Target
 from fusion.toolchain.llvm_api import Ref, api
 from fusion.toolchain.vector_editor import VectorEditor
 

@@ -11,7 +11,7 @@ from functools import cache
 
 from mlir import ir
 
-from emitters.target import Target
+from emitters.ir.target import Target
 from fusion.toolchain.byte_shuffles import lower_byte_shuffles
 from fusion.toolchain.dominance import restore_dominance
 from fusion.toolchain.llvm_api import api, functions_of, handle, instructions_of, run_mlir

@@ -7,19 +7,19 @@ from collections.abc import Callable, Collection, Sequence
 from mlir import ir
 from mlir.passmanager import PassManager
 
-from emitters.passes.async_dma import form_async_dma
-from emitters.passes.editing import find_ops
-from emitters.passes.fork_join import form_fork_join
-from emitters.passes.lower_dma import lower_dma, lower_poisoned_dma
-from emitters.passes.lower_nanokernels import lower_nanokernels
-from emitters.passes.missing_instructions import emulate_missing_instructions
-from emitters.passes.ping_pong import form_ping_pong
-from emitters.passes.pool_calls import lower_to_pool_calls
-from emitters.passes.scratch import hoist_scratch
-from emitters.passes.spread_prefetches import spread_prefetches
-from emitters.passes.vectorize_brgemms import vectorize_brgemms
-from emitters.passes.virtual_threads import form_virtual_threads
-from emitters.target import Config, Target
+from emitters.cpu.passes.async_dma import form_async_dma
+from emitters.cpu.passes.editing import find_ops
+from emitters.cpu.passes.fork_join import form_fork_join
+from emitters.cpu.passes.lower_dma import lower_dma, lower_poisoned_dma
+from emitters.cpu.passes.lower_nanokernels import lower_nanokernels
+from emitters.cpu.passes.missing_instructions import emulate_missing_instructions
+from emitters.cpu.passes.ping_pong import form_ping_pong
+from emitters.cpu.passes.pool_calls import lower_to_pool_calls
+from emitters.cpu.passes.scratch import hoist_scratch
+from emitters.cpu.passes.spread_prefetches import spread_prefetches
+from emitters.cpu.passes.vectorize_brgemms import vectorize_brgemms
+from emitters.cpu.passes.virtual_threads import form_virtual_threads
+from emitters.ir.target import Config, Target
 from fusion.toolchain.llvm_api import MESSAGE_LIMIT, handle, run_mlir
 from fusion.toolchain.targets import is_x86
 from hlo.errors import FusionError

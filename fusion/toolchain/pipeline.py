@@ -9,8 +9,8 @@ from itertools import chain
 
 from mlir import ir
 
-from emitters.passes.pool_calls import FORK_JOIN
-from emitters.target import Config
+from emitters.cpu.passes.pool_calls import FORK_JOIN
+from emitters.ir.target import Config
 from fusion.toolchain import lowering
 from fusion.toolchain.batching import Batch, Symbols, make_batches
 from fusion.toolchain.codegen import Effort, LlvmModule

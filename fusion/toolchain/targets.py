@@ -10,7 +10,7 @@ from pathlib import Path
 
 from llvmlite import binding as llvm
 
-from emitters.target import Target
+from emitters.ir.target import Target
 from hlo.errors import FusionError
 
 GPU_TARGET_NAMES = ("cuda", "rocm", "vulkan")

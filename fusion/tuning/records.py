@@ -14,7 +14,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from emitters.target import Overlap, Target, Tuning, Variant
+from emitters.ir.target import Overlap, Target, Tuning, Variant
 from hlo.errors import FusionError
 
 VERSION = 1

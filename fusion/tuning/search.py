@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from emitters.dispatch import classify
-from emitters.target import Tuning
+from emitters.ir.target import Tuning
 from fusion.checking.reference import difference
 from fusion.compiler import Planned, load
 from fusion.measuring.timing import BoundCall

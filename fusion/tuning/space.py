@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from emitters.nest.unroll import FACTORS
-from emitters.plan import KernelPlan
-from emitters.target import Config, Overlap, Variant
+from emitters.cpu.nest.unroll import FACTORS
+from emitters.ir.plan import KernelPlan
+from emitters.ir.target import Config, Overlap, Variant
 
 _TILE_SCALES = (0.25, 0.5, 1, 2, 4)  # of the L1 cache
 _BLOCK_VECTORS = (2, 3, 4, 1, 5, 6)

@@ -5,7 +5,7 @@ import pytest
 from jax import lax
 
 import fusion
-from emitters.fft.butterfly import radices
+from emitters.heroes.fft.butterfly import radices
 from hlo.fourier import roots_of_unity
 
 

@@ -6,8 +6,8 @@ import pytest
 from jax import lax
 
 import fusion
-from emitters.sort import Method
-from emitters.sort.network import comparators
+from emitters.heroes.sort import Method
+from emitters.heroes.sort.network import comparators
 from fusion.compiler import compile_module, plan
 from fusion.options import Options
 from hlo import ops

@@ -5,9 +5,9 @@ import pytest
 from mlir import ir
 
 import fusion
-from emitters.builder import new_context
-from emitters.nest.unroll import FACTORS, Body
-from emitters.target import Tuning
+from emitters.cpu.nest.unroll import FACTORS, Body
+from emitters.ir.target import Tuning
+from emitters.values.builder import new_context
 from fusion.compiler import Planned, load, plan
 from fusion.planning.planner import plan_module
 from fusion.toolchain.pipeline import stages

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from emitters.target import Variant
+from emitters.ir.target import Variant
 from fusion.machine import cpu_quotas, memory_limits
 from fusion.options import Options, available_cpus
 from hlo.errors import FusionError

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from emitters.target import Config, Target
+from emitters.ir.target import Config, Target
 from fusion import compiler
 from fusion.checking.export import to_stablehlo
 from fusion.options import Options

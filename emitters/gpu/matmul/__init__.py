@@ -10,21 +10,22 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 
-from emitters import elemental, nanokernel
-from emitters.builder import Value
-from emitters.fusion import Fusion
+from emitters.cpu.nest import Write
 from emitters.gpu.kernel import GpuKernel
 from emitters.gpu.matmul.multipliers import OuterProducts, TensorCores
 from emitters.gpu.matmul.staging import Stager, plan_side
 from emitters.gpu.sweep import compute_and_store
 from emitters.gpu.target import THREADS, gpu_of
 from emitters.gpu.thread_maps import GpuSchedule, Placement, below
-from emitters.indices import lane
-from emitters.nanokernel.product import Product, accumulator_of, product_of
-from emitters.nest import Write
-from emitters.plan import KernelPlan, Refusal
+from emitters.heroes import nanokernel
+from emitters.heroes.nanokernel.product import Product, accumulator_of, product_of
+from emitters.ir.fusion import Fusion
+from emitters.ir.plan import KernelPlan, Refusal
+from emitters.ir.target import Config, Variant
 from emitters.stages import folds, stage_loads, stage_writes
-from emitters.target import Config, Variant
+from emitters.values import elemental
+from emitters.values.builder import Value
+from emitters.values.indices import lane
 from hlo import ops
 from hlo.dtypes import BF16, F16, F32, DType
 from indexing.expr import ZERO, Expr, Index, substitute, variable

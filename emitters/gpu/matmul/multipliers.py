@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 from mlir import ir
 
-from emitters.builder import Value
 from emitters.gpu.kernel import GpuKernel
 from emitters.gpu.matmul.staging import Side, Stager
 from emitters.gpu.target import ALIGNMENT, THREADS
-from emitters.indices import lane
-from emitters.number import multiply_add
+from emitters.values.builder import Value
+from emitters.values.indices import lane
+from emitters.values.number import multiply_add
 from hlo.dtypes import BF16, F32
 from indexing.expr import Expr
 from indexing.reads import offset_in

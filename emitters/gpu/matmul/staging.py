@@ -6,15 +6,15 @@ import math
 from collections.abc import Container, Iterator
 from dataclasses import dataclass, replace
 
-from emitters import elemental
-from emitters.accesses import trace
-from emitters.builder import INDEX, Value
 from emitters.gpu.indices import is_multiple, stride_along
 from emitters.gpu.kernel import GpuKernel
 from emitters.gpu.target import ALIGNMENT, THREADS
 from emitters.gpu.thread_maps import below
-from emitters.indices import lane, split_by_lane
-from emitters.nanokernel.product import Axes, Operand, Product, extent, spread
+from emitters.heroes.nanokernel.product import Axes, Operand, Product, extent, spread
+from emitters.ir.accesses import trace
+from emitters.values import elemental
+from emitters.values.builder import INDEX, Value
+from emitters.values.indices import lane, split_by_lane
 from hlo.dtypes import DType
 from hlo.ir import Instruction, post_order
 from indexing.expr import Expr, Index, substitute, variable

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from benchmarks.lanewise_kernels import Kernels, Loop, host_config
-from emitters.elemental import apply, convert
+from emitters.values.elemental import apply, convert
 from hlo.dtypes import BF16, BY_NAME, F4E2M1FN, F16, F32, F64, PRED, S4, S32, S64, U4, U64
 from tests.emitters.elemental.comparing import assert_same
 

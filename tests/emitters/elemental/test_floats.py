@@ -6,7 +6,7 @@ import pytest
 
 from benchmarks.lanewise_kernels import Kernels, Loop, host_config
 from benchmarks.ulp_sweep import edge_values, samples
-from emitters.elemental import apply
+from emitters.values.elemental import apply
 from hlo.dtypes import BF16, BY_NAME, F16, F32, F64, PRED, from_numpy
 from hlo.opcodes import OPCODES
 from tests.emitters.elemental.comparing import assert_same

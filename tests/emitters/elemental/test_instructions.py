@@ -3,8 +3,8 @@ import re
 import pytest
 
 from benchmarks.lanewise_kernels import Loop, assembly
-from emitters.elemental import apply, convert
-from emitters.target import Config
+from emitters.ir.target import Config
+from emitters.values.elemental import apply, convert
 from fusion.toolchain.targets import resolve_target
 from hlo.dtypes import BF16, F16, F32, F64, S8, S32, S64, U64
 from hlo.opcodes import OPCODES

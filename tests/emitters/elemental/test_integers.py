@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from benchmarks.lanewise_kernels import Kernels, Loop, host_config
-from emitters.elemental import apply
+from emitters.values.elemental import apply
 from hlo.dtypes import BY_NAME, PRED, S8, S32, U4, U64
 from hlo.opcodes import OPCODES
 

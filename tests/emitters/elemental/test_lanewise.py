@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from benchmarks.lanewise_kernels import Kernels, Loop, host_config
-from emitters.elemental import apply, call, is_lanewise
+from emitters.values.elemental import apply, call, is_lanewise
 from hlo import ops
 from hlo.dtypes import F32, S32
 from hlo.errors import UnsupportedError

@@ -5,7 +5,7 @@ import pytest
 
 from benchmarks.lanewise_kernels import Kernels, Loop, host_config
 from benchmarks.ulp_sweep import BOUND, HAS_LONG_DOUBLE, REFERENCES, edge_values, errors, loop_of, samples
-from emitters.elemental import apply
+from emitters.values.elemental import apply
 from hlo.dtypes import BF16, F16, F32, F64
 from hlo.opcodes import OPCODES
 

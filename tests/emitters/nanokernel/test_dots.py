@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from jax import lax
 
-from emitters.nanokernel.streaming import Streaming
+from emitters.heroes.nanokernel.streaming import Streaming
 from tests.emitters.nanokernel.cases import (
     BF16,
     F16,

@@ -5,10 +5,10 @@ import pytest
 from mlir import ir
 
 import fusion
-from emitters.builder import Builder, new_context
-from emitters.builder.memory import Memory
-from emitters.nanokernel import isa
-from emitters.nanokernel.brgemm import Arguments, Brgemm, Loop
+from emitters.heroes.nanokernel import isa
+from emitters.heroes.nanokernel.brgemm import Arguments, Brgemm, Loop
+from emitters.values.builder import Builder, new_context
+from emitters.values.builder.memory import Memory
 from fusion.options import Options
 from fusion.toolchain.pipeline import stages
 from hlo import dtypes

@@ -2,7 +2,7 @@
 
 from mlir import ir
 
-from emitters.builder import new_context
+from emitters.values.builder import new_context
 
 
 def after(text, *passes):

@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 from mlir import ir
 
-from emitters.builder import new_context
-from emitters.passes.async_dma import form_async_dma
-from emitters.passes.editing import find_ops
-from emitters.passes.lower_dma import lower_dma, lower_poisoned_dma
-from emitters.passes.ping_pong import form_ping_pong
-from emitters.passes.spread_prefetches import spread_prefetches
-from emitters.target import Config
+from emitters.cpu.passes.async_dma import form_async_dma
+from emitters.cpu.passes.editing import find_ops
+from emitters.cpu.passes.lower_dma import lower_dma, lower_poisoned_dma
+from emitters.cpu.passes.ping_pong import form_ping_pong
+from emitters.cpu.passes.spread_prefetches import spread_prefetches
+from emitters.ir.target import Config
+from emitters.values.builder import new_context
 from fusion.toolchain import compile_modules, lowering
 from fusion.toolchain.targets import resolve_target
 from tests.emitters.passes.running import after

@@ -7,8 +7,8 @@ import pytest
 
 from benchmarks.lanewise_kernels import Kernels, Loop, assembly, host_config
 from benchmarks.ulp_sweep import BOUND, REFERENCES, edge_values, errors, loop_of, samples
-from emitters.builder import Value
-from emitters.elemental import apply
+from emitters.values.builder import Value
+from emitters.values.elemental import apply
 from hlo.dtypes import F32, F64
 
 HOST = host_config()

@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 from mlir import ir
 
-from emitters.builder import new_context
-from emitters.passes.fork_join import form_fork_join
-from emitters.passes.pool_calls import lower_to_pool_calls
-from emitters.passes.scratch import hoist_scratch
-from emitters.passes.virtual_threads import Distribution, distribute, form_virtual_threads
-from emitters.target import Config, Variant
+from emitters.cpu.passes.fork_join import form_fork_join
+from emitters.cpu.passes.pool_calls import lower_to_pool_calls
+from emitters.cpu.passes.scratch import hoist_scratch
+from emitters.cpu.passes.virtual_threads import Distribution, distribute, form_virtual_threads
+from emitters.ir.target import Config, Variant
+from emitters.values.builder import new_context
 from fusion.toolchain import compile_modules, scheduled_text
 from fusion.toolchain.targets import resolve_target
 from hlo.errors import FusionError

@@ -10,7 +10,7 @@ import pytest
 from jax import lax
 from mlir import ir
 
-from emitters.builder.core import new_context
+from emitters.values.builder.core import new_context
 from fusion import toolchain
 from fusion.compiler import load, plan
 from fusion.options import Options

@@ -13,9 +13,9 @@ import numpy as np
 import pytest
 from mlir import ir
 
-from emitters.builder.core import new_context
-from emitters.fusion import Fusion, Stage
-from emitters.plan import KernelPlan
+from emitters.ir.fusion import Fusion, Stage
+from emitters.ir.plan import KernelPlan
+from emitters.values.builder.core import new_context
 from fusion.options import Options
 from fusion.planning.buffers import assign_buffers
 from fusion.planning.kernels import SharedKernel

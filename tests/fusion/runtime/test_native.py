@@ -13,8 +13,8 @@ import numpy as np
 import pytest
 from mlir import ir
 
-from emitters.builder import new_context
-from emitters.target import Config
+from emitters.ir.target import Config
+from emitters.values.builder import new_context
 from fusion.runtime import native
 from fusion.runtime.arena import CALL_HOST, IDLE_BYTES, emit_arenas
 from fusion.runtime.libc import system_of

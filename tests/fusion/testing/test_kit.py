@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import fusion
-from emitters.outside import load_emitter
+from emitters.heroes.outside import load_emitter
 from fusion.extend import Emitter, KernelPlan, Refusal, WorkDimensions, lane
 from fusion.testing import check
 

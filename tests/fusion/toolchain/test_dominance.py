@@ -4,9 +4,9 @@ from itertools import permutations
 import numpy as np
 from mlir import ir
 
-from emitters.builder import Builder, new_context
-from emitters.builder.memory import Memory, memref_type
-from emitters.target import Config
+from emitters.ir.target import Config
+from emitters.values.builder import Builder, new_context
+from emitters.values.builder.memory import Memory, memref_type
 from fusion.toolchain import compile_modules
 from fusion.toolchain.targets import resolve_target
 from hlo.dtypes import S32

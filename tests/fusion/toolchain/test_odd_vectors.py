@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 from mlir import ir
 
-from emitters.builder import Builder, new_context
-from emitters.builder.memory import Memory, memref_type
-from emitters.target import Config
+from emitters.ir.target import Config
+from emitters.values.builder import Builder, new_context
+from emitters.values.builder.memory import Memory, memref_type
 from fusion.toolchain import compile_modules, compile_objects, stages
 from fusion.toolchain.targets import resolve_target
 from hlo.dtypes import F32, F64, PRED, S16, U8

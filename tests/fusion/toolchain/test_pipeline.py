@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 from mlir import ir
 
-from emitters.builder import Builder, new_context
-from emitters.builder.memory import Memory, memref_type
-from emitters.target import Config
+from emitters.ir.target import Config
+from emitters.values.builder import Builder, new_context
+from emitters.values.builder.memory import Memory, memref_type
 from fusion.runtime.native import runtime_code
 from fusion.toolchain import Library, batching, compile_modules, compile_objects, stages
 from fusion.toolchain.targets import is_x86, resolve_target

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import fusion
-from emitters.target import Overlap, Tuning, Variant
+from emitters.ir.target import Overlap, Tuning, Variant
 from fusion.cli import main
 from fusion.compiler import plan
 from fusion.tuning import search

@@ -1,6 +1,0 @@
-"""A typed wrapper over the MLIR bindings."""
-
-from emitters.builder.core import Builder, new_context
-from emitters.builder.value import INDEX, Value
-
-__all__ = ["INDEX", "Builder", "Value", "new_context"]

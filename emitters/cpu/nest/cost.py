@@ -1,0 +1,112 @@
+"""The cost of a nest under a choice of lanes and unrolling, in vector instructions.
+
+The constants are estimates for a current x86 core, which issues about two vector instructions a cycle.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from emitters.cpu.nest.nest import Axis
+from emitters.cpu.nest.space import Space, Stream
+from emitters.ir.target import Config, Target
+from emitters.values.buffer import DENSE_STRIDE
+from indexing.expr import Variable
+
+INSTRUCTIONS_PER_CYCLE = 2
+LEAST_GAIN = 1.035  # that a body of twice the size has to bring, since it takes twice as long to compile
+_LOOP_OVERHEAD = 1.5
+_ACCUMULATOR_LATENCY = 8  # a step of a reduction takes at least this long, however little it does
+_LANE_BY_LANE = 2  # a scalar access with its insert or extract
+_GATHERED_LANE = 4
+_EXTRA_STREAM = 0.25  # each further row that one step touches competes for cache sets and prefetchers
+_FAR_ACCESS = 6  # more for each cache line that a step leaves mostly unused, in an array beyond the L1 cache
+_MOST_ACCESS = 1024  # for one load or store in a body, beyond which each costs dearly: 3,600 took LLVM ten seconds
+_ACCUMULATOR_CODE = 10  # instructions that start one, merge its partial sums and fold its lanes
+_CODE_SIZE = 2  # of each instruction in the body, so that short nests stay small and compile fast
+
+
+def nest_cost(space: Space, axes: Sequence[Axis], width: int, config: Config, repeats: int) -> float:
+    """`width` is the number of lanes in one register, and `repeats` how often the nest runs."""
+    target = config.target
+    loops = [axis for axis in axes if not axis.unrolled]
+    tiled = [axis for axis in axes if axis.tile > 1]
+    unrolled = [axis for axis in axes if axis.unrolled]
+    steps = math.prod(axis.steps for axis in loops)
+
+    def runs(variables: frozenset[Variable]) -> float:
+        """How often something that depends on `variables` runs, once LLVM has hoisted it."""
+        count = 1.0
+        for number in reversed(range(len(loops))):
+            if loops[number].variable in variables:
+                count = math.prod(
+                    axis.size / axis.tile if axis.tile > width else axis.steps for axis in loops[: number + 1]
+                )
+                break
+        return count * math.prod(axis.steps for axis in unrolled if axis.variable in variables)
+
+    def registers(variables: frozenset[Variable]) -> int:
+        used = [number for number, axis in enumerate(tiled) if axis.variable in variables]
+        return -(-math.prod(axis.tile for axis in tiled[used[0] :]) // width) if used else 1
+
+    total = sum(cost * runs(variables) * registers(variables) for variables, cost in space.work)
+    overhead = 0.0  # instructions, besides the body's arithmetic
+    for stream in space.streams:
+        cost = _access_cost(stream, tiled, unrolled, loops, width, target)
+        total += stream.weight * cost * runs(stream.offset.variables)
+        code = cost * math.prod(axis.steps for axis in unrolled if axis.variable in stream.offset.variables)
+        overhead += code
+        total += max(0, code - _MOST_ACCESS) * _MOST_ACCESS
+    total += _LOOP_OVERHEAD * steps
+    lanes = math.prod(axis.tile for axis in tiled)
+    copies = -(-lanes // width) * math.prod(axis.steps for axis in unrolled)
+    idle = max(0.0, space.size - space.live * math.prod(axis.steps for axis in unrolled))
+    for axis in tiled if idle else ():  # a vector that straddles a cut computes both sides
+        total += steps * min(1.0, len(space.cuts(axis)) / axis.steps) * copies * idle
+    if any(axis.reduced for axis in axes):
+        outputs = math.prod(axis.steps for axis in axes if not axis.reduced) * len(space.writes)
+        across = math.prod(axis.tile for axis in tiled if axis.reduced)
+        folding = -(-lanes // width) + 3 * max(lanes / width, math.log2(min(across, width))) * (across > 1)
+        total = max(total, _ACCUMULATOR_LATENCY * steps) + outputs * (folding + _ACCUMULATOR_LATENCY)
+        accumulators = copies * sum(len(write.value.shapes) for write in space.writes if write.ranges is not None)
+        overhead += _ACCUMULATOR_CODE * accumulators
+        total += 2 * steps * max(0, accumulators - target.vector_registers * 3 // 4)
+    else:
+        total *= LEAST_GAIN ** math.log2(-(-lanes // width))
+    ragged = math.prod(1 + bool(axis.size % axis.tile) for axis in tiled)
+    price = INSTRUCTIONS_PER_CYCLE * config.code_price
+    return total + ((_CODE_SIZE + price) * space.live * copies + price * overhead) * ragged / repeats
+
+
+def _access_cost(
+    stream: Stream, tiled: Sequence[Axis], unrolled: Sequence[Axis], loops: Sequence[Axis], width: int, target: Target
+) -> float:
+    offset = stream.offset
+    moving = [axis for axis in tiled if axis.variable in offset.variables]
+    lanes = math.prod(axis.tile for axis in tiled)
+    strides = {axis.variable: abs(offset.coefficient(axis.variable)) for axis in moving}
+    if any(not isinstance(atom, Variable) and not atom.variables.isdisjoint(strides) for atom, _ in offset.terms):
+        return _GATHERED_LANE * lanes
+
+    span, separate = 1, 1  # the lanes fall into `separate` runs of `span` elements
+    for axis in sorted(moving, key=lambda axis: strides[axis.variable]):
+        stride = strides[axis.variable]
+        fields = math.prod(other.size for other in unrolled if 0 < abs(offset.coefficient(other.variable)) < stride)
+        reach = max(span * fields, 1 if stream.is_store else DENSE_STRIDE)
+        if separate == 1 and stride <= reach and (stride <= DENSE_STRIDE * span or stream.is_store):
+            span += stride * (axis.tile - 1)
+        else:
+            separate *= axis.tile
+    cost: float = separate * (_LANE_BY_LANE if span == 1 and separate > 1 else -(-span // width))
+    apart = any(abs(offset.coefficient(axis.variable)) > 4 * width for axis in unrolled)
+    cost += _EXTRA_STREAM * (separate - 1 + apart)
+    if moving and span > 1:
+        last = tiled[-1]
+        in_order = offset.coefficient(last.variable) == 1 and (last.tile % width == 0 or span == lanes)
+        if not in_order:
+            cost += -(-lanes // width) * (3 if separate > 1 and last.variable in strides else 1)
+    if stream.shape.bytes > target.l1_bytes and loops and span * stream.shape.dtype.bytes < 32:
+        inner = abs(offset.coefficient(loops[-1].variable)) * loops[-1].tile * stream.shape.dtype.bytes
+        cost += _FAR_ACCESS * separate * (inner > 64)
+    return cost

@@ -1,0 +1,1 @@
+"""The emitters. Each looks at a fusion and gives a schedule, or a refusal."""

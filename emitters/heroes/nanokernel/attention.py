@@ -1,0 +1,369 @@
+"""Attention as one kernel, with an online softmax: only one block of scores exists at a time.
+
+Both products are computed transposed, with lanes along the queries. So keys and values are the broadcast operands and
+are read where they lie, the first product's tiles are the second's panels, and the softmax never crosses lanes.
+The weights are scaled by a power of two to add up to less than one, so the sums overflow only where a softmax's would.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+
+from emitters.cpu.nest import Nest
+from emitters.heroes.nanokernel import isa
+from emitters.heroes.nanokernel.brgemm import Arguments, Brgemm, Loop
+from emitters.heroes.nanokernel.epilogue import assume_in_step, write_results
+from emitters.heroes.nanokernel.gemm import share
+from emitters.heroes.nanokernel.isa import Block
+from emitters.heroes.nanokernel.layout import a_places
+from emitters.heroes.nanokernel.operands import Place, emit_temporaries, plan_temporary, runs, source_of
+from emitters.heroes.nanokernel.packing import CHUNK, Packer, window_start
+from emitters.heroes.nanokernel.product import Operand, Product, dot_product, extent
+from emitters.ir.accesses import trace
+from emitters.ir.fusion import Fusion
+from emitters.ir.plan import KernelPlan
+from emitters.ir.target import Config
+from emitters.values import elemental
+from emitters.values.buffer import Buffer
+from emitters.values.builder import Value
+from emitters.values.elemental.bits import as_unsigned, format_of
+from emitters.values.indices import lane
+from emitters.values.kernel import KernelBuilder
+from hlo import ops
+from hlo.dtypes import F32, F64, PRED
+from hlo.ir import Computation, Instruction, copied
+from hlo.shape import Shape
+from indexing.expr import ZERO, Expr, Index, Variable, constant, of_atom, substitute, variable_atom, variables_of
+from indexing.reads import delinearize, offset_in
+from indexing.work import WorkDimensions
+
+MOST_FEATURES = 512  # of a key or a value: one panel's scratch then fits the stack
+_LONG_AXIS = 32  # queries that fill panels by themselves
+_BLOCK_KEYS = 128  # their scores for one panel stay in the L1 cache
+_GROUP_QUERIES = 64  # that share each read of a block of keys and values
+_SCRATCH_BYTES = 256 << 10
+_EXP_VECTORS = 6  # in flight at once: on Zen 3, 20% faster than 3 for small heads
+_SOFTMAX_CYCLES = 8  # for each vector of scores
+
+
+@dataclass(frozen=True)
+class Products:
+    """`scoring` has keys as its rows, and its result is an element of `scores`.
+
+    `mixing` has the features of a value as its rows and keys as its depth. Its B is the logits.
+    """
+
+    scores: Instruction
+    scoring: Product
+    mixing: Product
+
+
+def products_of(op: Instruction) -> Products | None:
+    """None unless each query meets the same keys as its neighbours do."""
+    body = op["body"]
+    dots = [step for step in body.instructions if step.opcode == "dot"]
+    scores, last = copied(dots, dict(zip(body.parameters, op.operands, strict=True)))
+    mixing = dot_product(last.operands[0], last.operands[1], last.attributes)
+    mixing = mixing if op["logits"] else mixing.swapped()
+    if mixing.columns and extent(mixing.columns[-1:]) >= _LONG_AXIS:
+        mixing = mixing.with_columns(1)
+    loads = trace([(mixing.b.array, mixing.b.index, None)], {scores, *op.operands}).loads
+    indices = [index for array, index in loads if array is scores]
+    if len(indices) != 1 or len(mixing.depth) != 1:
+        return None
+
+    own = dot_product(scores.operands[0], scores.operands[1], scores.attributes)
+    features = tuple(variable_atom("f" + axis.name, 0, axis.high) for axis in own.depth)
+    point = {old: of_atom(axis) for old, axis in zip(own.depth, features, strict=True)}
+    point |= {e.atom: at for e, at in zip(own.result, indices[0], strict=True) if isinstance(e.atom, Variable)}
+    a, b = (replace(operand, index=substitute(operand.index, point)) for operand in (own.a, own.b))
+    for keys, queries in ((a, b), (b, a)):
+        if variables_of(keys.index).isdisjoint(mixing.columns) and variables_of(queries.index).isdisjoint(mixing.depth):
+            scoring = Product(mixing.batch, mixing.depth, mixing.columns, features, keys, queries, indices[0])
+            return Products(scores, scoring, mixing)
+    return None
+
+
+@dataclass(frozen=True)
+class Side:
+    """One of the two products, with where its A lies."""
+
+    product: Product
+    a: Place
+    brgemm: Brgemm
+
+    @property
+    def tiles(self) -> int:
+        return -(-self.product.sizes[1] // self.brgemm.block.rows)
+
+
+@dataclass(frozen=True)
+class Attention:
+    """A work group takes one batch and one of the `column_blocks` of the panels through all the blocks of `keys`.
+
+    With `squares`, a mask or a bias runs along the keys, so logits are computed in squares that transpose it.
+    """
+
+    scores: Instruction
+    scoring: Side
+    mixing: Side
+    nests: tuple[Nest, ...]
+    keys: int
+    column_blocks: int
+    transposes_queries: bool
+    squares: bool
+    cycles: float
+
+    @property
+    def block(self) -> Block:
+        return self.scoring.brgemm.block
+
+    @property
+    def panels(self) -> int:
+        return -(-self.mixing.product.sizes[2] // self.block.columns)
+
+    @property
+    def scratch(self) -> list[Shape]:
+        """Packed queries, the weighted sums, the maximum and the total of each query, and a block of scores."""
+        dtype, width, panels = self.block.multiplier.b, self.block.columns, -(-self.panels // self.column_blocks)
+        features, mixing = self.scoring.product.sizes[3], self.mixing
+        return [
+            Shape(dtype, (panels, features + -features % CHUNK, width)),
+            Shape(dtype, (panels, mixing.tiles * mixing.brgemm.block.rows, width)),
+            Shape(dtype, (panels, 2, width)),
+            # The last tile starts early, and a square ends late.
+            Shape(dtype, (self.block.rows + self.keys + CHUNK, width)),
+        ]
+
+
+def expanded(op: Instruction) -> Computation:
+    """The body of an attention with its softmax spelled out."""
+    body, side = op["body"], op["logits"]
+    (dot,) = body.roots
+    logits, (axis,) = dot.operands[side], dot[("lhs_contracting", "rhs_contracting")[side]]
+    logits = ops.convert(logits, F64 if logits.dtype is F64 else F32)
+
+    def fold(value: Instruction, opcode: str, start: float) -> Instruction:
+        (folded,) = ops.reduce([value], [ops.constant(start, value.dtype)], [axis], ops.reducer(opcode, value.dtype))
+        return ops.broadcast(folded, value.dims, (d for d in range(value.shape.rank) if d != axis))
+
+    weights = ops.elementwise("exp", ops.elementwise("subtract", logits, fold(logits, "maximum", -math.inf)))
+    operands = [ops.convert(operand, weights.dtype) for operand in dot.operands]
+    operands[side] = ops.elementwise("divide", weights, fold(weights, "add", 0))
+    result = ops.convert(dot.replace(operands, dot.shape.with_dtype(weights.dtype)), dot.dtype)
+    return Computation(body.name, body.parameters, (result,))
+
+
+def plan_attention(fusion: Fusion, config: Config) -> KernelPlan:
+    hero = fusion.stages[0].hero
+    found = products_of(hero)
+    assert found is not None
+    dtype = F64 if F64 in (hero.dtype, found.scores.dtype) else F32
+    multiplier = isa.FMA_F64 if dtype is F64 else isa.FMA_F32
+    products = [replace(p, a=p.a.converted(dtype), b=p.b.converted(dtype)) for p in (found.scoring, found.mixing)]
+    batches, keys, queries, features = found.scoring.sizes
+
+    def cycles(product: Product, block: Block) -> float:
+        _, rows, columns, depth = product.sizes
+        return batches * -(-rows // block.rows) * -(-columns // block.columns) * depth * block.cycles
+
+    def side(product: Product, block: Block) -> Side:
+        places = (each for each in a_places(product, multiplier, fusion, config) if len(each.loops) == 1)
+        place = min(places, key=lambda each: each.cost(cycles(product, block)))
+        return Side(product, place.place, Brgemm(block, (Loop(*place.loops[0], block.columns),)))
+
+    pairs = zip(*(isa.blocks(multiplier, product.sizes[1], queries, config) for product in products), strict=True)
+    blocks = min(pairs, key=lambda pair: sum(map(cycles, products, pair)))
+    scoring, mixing = map(side, products, blocks)
+    block, panels = blocks[0], -(-queries // blocks[0].columns)
+    panel_bytes = (features + mixing.product.sizes[1]) * block.columns * dtype.bytes
+    together = max(1, min(_GROUP_QUERIES // block.columns, _SCRATCH_BYTES // panel_bytes))
+    if batches * panels < 4 * together * config.threads:
+        together = 1
+    key_blocks = max(1, round(keys / _BLOCK_KEYS))
+    source = source_of(scoring.product.b, fusion).offset
+    schedule = Attention(
+        found.scores, scoring, mixing,
+        nests=tuple(plan_temporary(s.a.array, fusion, config) for s in (scoring, mixing) if s.a.staged),
+        keys=-(-keys // (key_blocks * block.rows)) * block.rows,
+        column_blocks=-(-panels // together),
+        transposes_queries=bool(source and runs(source, scoring.product.depth) == [(features, 1)]),
+        squares=_runs_along_keys(mixing.product, found.scores, fusion),
+        cycles=sum(map(cycles, products, blocks)) + _SOFTMAX_CYCLES * batches * keys * queries / block.lanes,
+    )  # fmt: skip
+    return KernelPlan(
+        fusion, hero, WorkDimensions(batches * schedule.column_blocks, together, (schedule.keys, block.columns)),
+        schedule,
+        temporaries=tuple(nest.writes[0].value.shape for nest in schedule.nests),
+        scratch_bytes=sum(shape.bytes for shape in schedule.scratch),
+    )  # fmt: skip
+
+
+def _runs_along_keys(mixing: Product, scores: Instruction, fusion: Fusion) -> bool:
+    logits: Operand = mixing.b
+    loads = trace([(logits.array, logits.index, None)], {scores, *fusion.inputs}).loads
+    offsets = [offset_in(fusion.stored_shape(array), index) for array, index in loads if array is not scores]
+    return any(o.coefficient(mixing.depth[0]) == 1 and o.coefficient(mixing.columns[-1]) > 1 for o in offsets)
+
+
+def emit_attention(plan: KernelPlan, kernel: KernelBuilder) -> None:
+    schedule: Attention = plan.schedule
+    emit_temporaries(kernel, schedule.nests, iter(kernel.temporaries))
+    with kernel.work_groups(plan.work.groups, schedule.cycles / plan.work.groups) as group:
+        batch, column_block = delinearize(group, (schedule.mixing.product.sizes[0], schedule.column_blocks))
+        _WorkGroup(kernel, plan, batch).emit(column_block)
+
+
+def _reload(buffer: Buffer, index: Index) -> Value:
+    """A buffer remembers what it has loaded, so one that changes is read through a fresh copy."""
+    return replace(buffer).load(index)
+
+
+def _power_below_reciprocal(total: Value) -> Value:
+    """The power of two that takes a total of 1 or more into [1/2, 1)."""
+    form = format_of(total.dtype)
+    exponent = as_unsigned(total.max(1)) & form.sign_bit - (1 << form.mantissa_bits)
+    return ((2 * form.bias - 1 << form.mantissa_bits) - exponent).bitcast(total.dtype)
+
+
+class _WorkGroup:
+    def __init__(self, kernel: KernelBuilder, plan: KernelPlan, batch: Expr) -> None:
+        schedule: Attention = plan.schedule
+        self.kernel, self.fusion, self.schedule, self.batch = kernel, plan.fusion, schedule, batch
+        self.queries, self.sums, self.statistics, self.scores = map(kernel.scratch, schedule.scratch)
+        self.block, self.mixing = schedule.block, schedule.mixing.product
+        self.width = min(self.block.columns, self.mixing.sizes[2])
+        self.lanes = lane(self.block.columns)
+
+    def emit(self, column_block: Expr) -> None:
+        kernel, schedule, block = self.kernel, self.schedule, self.block
+        panels, every = share(column_block, schedule.column_blocks, schedule.panels), range(schedule.panels)
+        keys, features = self.mixing.sizes[3], schedule.scoring.product.sizes[3]
+
+        def place(panel: Expr, step: Expr) -> Expr:
+            return offset_in(self.queries.shape, (panel - panels[0], step, ZERO))
+
+        packer = Packer(kernel, schedule.scoring.product, block, schedule.transposes_queries)
+        packer.pack(self.batch, panels, ZERO, constant(features), self.queries.memory, place)
+        slots = range(self.sums.shape.dims[0])
+        with kernel.loop(0, len(slots)) as slot:
+            for row, start in enumerate((-math.inf, 0)):
+                self.statistics.store((slot, constant(row), self.lanes), self._constant(start))
+            with kernel.loop(0, self.sums.shape.dims[1]) as feature:
+                self.sums.store((slot, feature, self.lanes), self._constant(0))
+        with kernel.loop(0, -(-keys // schedule.keys)) as number, kernel.loop(*panels, every) as panel:
+            first, slot = number * schedule.keys, kernel.indices.clamped(panel - panels[0], 0, slots[-1])
+            count = kernel.indices.clamped(keys - first, 1, schedule.keys)
+            self._score(slot, first, count)
+            self._softmax(slot, self._left(panel), first, count)
+            self._mix(slot, first, count)
+        with kernel.loop(*panels, every) as panel:
+            self._finish(kernel.indices.clamped(panel - panels[0], 0, slots[-1]), self._left(panel))
+
+    def _score(self, slot: Expr, first: Expr, count: Expr) -> None:
+        kernel, side, rows = self.kernel, self.schedule.scoring, self.block.rows
+        _, keys, _, features = side.product.sizes
+        with kernel.loop(0, (count + rows - 1) // rows) as tile:
+            top = kernel.indices.clamped(first + tile * rows, 0, keys - rows)
+            offsets = [side.a.offset.substitute(side.product.point(self.batch, top + n)) for n in range(rows)]
+            b, c = offset_in(self.queries.shape, (slot, ZERO, ZERO)), (top - first + rows) * self.block.columns
+            self._call(side, offsets, (self.queries, b), (self.scores, c), constant(features), resume=False)
+
+    def _mix(self, slot: Expr, first: Expr, count: Expr) -> None:
+        kernel, side = self.kernel, self.schedule.mixing
+        rows = side.brgemm.block.rows
+        with kernel.loop(0, side.tiles) as tile:
+            top = window_start(kernel, tile, rows, self.mixing.sizes[1])
+            offsets = [
+                side.a.offset.substitute(self.mixing.point(self.batch, top + n, depth=first)) for n in range(rows)
+            ]
+            b, c = constant(self.block.rows * self.block.columns), offset_in(self.sums.shape, (slot, tile * rows, ZERO))
+            self._call(side, offsets, (self.scores, b), (self.sums, c), count, resume=True)
+
+    def _call(
+        self, side: Side, rows: list[Expr], b: tuple[Buffer, Expr], c: tuple[Buffer, Expr], trips: Expr, resume: bool
+    ) -> None:
+        value, builder = self.kernel.indices.value, self.kernel.builder
+        memories = self.kernel.stored[side.a.array].memory, b[0].memory, c[0].memory
+        scalars = value(b[1]), value(c[1]), value(trips), builder.constant(resume, PRED)
+        side.brgemm.call(builder, Arguments(*memories, *scalars, [value(row) for row in rows]))
+
+    def _softmax(self, slot: Expr, left: Expr, first: Expr, count: Expr) -> None:
+        """Turn the block's scores into weights, and rescale what the blocks before it have added up."""
+        kernel, scores, margin, squares = self.kernel, self.scores, self.block.rows, self.schedule.squares
+        if squares:
+            side = min(CHUNK, self.block.lanes)
+            down, across = delinearize(lane(side * side), (side, side))
+            with kernel.loop(0, (count + side - 1) // side) as row, kernel.loop(0, -(-self.width // side)) as strip:
+                key, column = row * side + down, strip * side + across
+                at = margin + key, column
+                scores.store(at, self._logits(first + key, left + column, scores.load(at)))
+
+        def raise_maximum(key: Expr, maximum: list[Value]) -> list[Value]:
+            at = margin + key, self.lanes
+            logits = scores.load(at)
+            if not squares:
+                logits = self._logits(first + key, left + lane(self.width), logits.shuffle(range(self.width)))
+                logits = logits.shuffle([min(n, self.width - 1) for n in range(self.block.columns)])
+                scores.store(at, logits)
+            return [logits.max(maximum[0])]  # this passes over a NaN, which reaches the total through its weight
+
+        places = [(slot, constant(row), self.lanes) for row in range(2)]
+        before = _reload(self.statistics, places[0])
+        (maximum,) = kernel.fold(0, count, [before], raise_maximum)
+        shift = maximum.eq(-math.inf).select(0, maximum)  # every key so far may be masked
+
+        total = self._weigh(count, shift)
+        factor = elemental.apply("exp", [before - shift])
+        earlier = _reload(self.statistics, places[1])
+        total = earlier * factor + total
+        self.statistics.store_all(zip(places, (maximum, total), strict=True))
+        scale = _power_below_reciprocal(total)
+        factor = factor * (scale / _power_below_reciprocal(earlier))
+        with kernel.loop(0, count) as key:
+            scores.store((margin + key, self.lanes), _reload(scores, (margin + key, self.lanes)) * scale)
+        with kernel.loop(0, self.sums.shape.dims[1]) as feature:
+            self.sums.store((slot, feature, self.lanes), _reload(self.sums, (slot, feature, self.lanes)) * factor)
+
+    def _weigh(self, count: Expr, shift: Value) -> Value:
+        """The sum of the weights. Several keys go at once, since one exponential is a long chain of latencies."""
+        kernel, memory, columns = self.kernel, self.scores.memory, self.block.columns
+        together = max(1, _EXP_VECTORS // self.block.vectors)
+        shifts = Value.join([shift] * together)
+        for extra in range(together - 1):
+            self.scores.store((self.block.rows + count + extra, self.lanes), self._constant(-math.inf))
+
+        def step(number: Expr, total: list[Value]) -> list[Value]:
+            at = kernel.indices.value((self.block.rows + number * together) * columns)
+            weights = elemental.apply("exp", [memory.load(at, together * columns) - shifts])
+            memory.store(at, weights)
+            rows = [weights.shuffle(range(n * columns, (n + 1) * columns)) for n in range(together)]
+            return [total[0] + sum(rows[1:], rows[0])]
+
+        return kernel.fold(0, (count + together - 1) // together, [self._constant(0)], step)[0]
+
+    def _logits(self, key: Expr, column: Expr, scores: Value) -> Value:
+        kernel, dot, logits = self.kernel, self.schedule.scores, self.mixing.b
+        index: Index = substitute(logits.index, self.mixing.point(self.batch, column=column, depth=key))
+        assume_in_step(kernel, self.fusion, dot, elemental.convert(scores, dot.dtype), [logits.array], index)
+        return kernel.value(logits.array, index).splat(scores.lanes)
+
+    def _finish(self, slot: Expr, left: Expr) -> None:
+        kernel, side, lanes = self.kernel, self.schedule.mixing, lane(self.width)
+        rows, features = side.brgemm.block.rows, self.mixing.sizes[1]
+        total = _reload(self.statistics, (slot, constant(1), lanes))
+        scale = 1.0 / (total * _power_below_reciprocal(total))
+        with kernel.loop(0, side.tiles) as tile:
+            top = window_start(kernel, tile, rows, features)
+            with kernel.loop(tile * rows, top + rows, range(features)) as feature:
+                at = offset_in(self.sums.shape, (slot, tile * rows + feature - top, ZERO))
+                sums = self.sums.memory.load(kernel.indices.value(at), self.width)
+                index = substitute(self.mixing.result, self.mixing.point(self.batch, feature, left + lanes))
+                write_results(kernel, self.fusion, index, sums * scale)
+
+    def _left(self, panel: Expr) -> Expr:
+        return window_start(self.kernel, panel, self.block.columns, self.mixing.sizes[2])
+
+    def _constant(self, number: float) -> Value:
+        return self.kernel.builder.constant(number, self.block.multiplier.b, self.block.columns)

@@ -1,0 +1,1 @@
+"""The cost model, and the rates of each kind of machine."""

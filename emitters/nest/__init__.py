@@ -1,7 +1,0 @@
-"""Loop nests: the iteration space that the loop, concatenate, dynamic-update-slice and tiled emitters share."""
-
-from emitters.nest.emit import emit_nest
-from emitters.nest.nest import Nest, Write
-from emitters.nest.schedule import plan_nest
-
-__all__ = ["Nest", "Write", "emit_nest", "plan_nest"]

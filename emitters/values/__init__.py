@@ -1,0 +1,1 @@
+"""Making MLIR: the builder, values at symbolic indices, buffers and elemental code."""
