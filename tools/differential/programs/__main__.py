@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from functools import partial
+from itertools import chain
 
 from tools.differential.programs.draw import Program, draw_program, simpler
 from tools.differential.worker import WorkerDiedError, in_worker
@@ -17,24 +18,26 @@ _PROGRAMS_PER_WORKER = 200  # JAX's caches only grow
 _HANG_SECONDS = 240
 
 
-def _faults(programs: Sequence[Program]) -> Iterator[str]:
-    from tools.differential.programs.compare import fault  # only in a worker, since JAX's threads do not survive a fork
+def _verdicts(programs: Sequence[Program]) -> Iterator[str]:
+    from tools.differential.programs.compare import verdicts  # only in a worker: JAX's threads do not survive a fork
 
-    return map(fault, programs)
+    return chain.from_iterable(map(verdicts, programs))
 
 
 def outcomes(programs: Sequence[Program]) -> Iterator[tuple[Program, str]]:
     done = 0
     while done < len(programs):
-        work = partial(_faults, programs[done : done + _PROGRAMS_PER_WORKER])
+        work, of_stock = partial(_verdicts, programs[done : done + _PROGRAMS_PER_WORKER]), True
         try:
             with closing(in_worker(work, _HANG_SECONDS)) as found:
-                for outcome in found:
-                    done += 1
-                    yield programs[done - 1], outcome
+                for refusal in found:
+                    of_stock, done = False, done + 1
+                    fault = next(found)
+                    yield programs[done - 1], f"declined: {refusal}" if refusal else fault
+                    of_stock = True
         except WorkerDiedError as death:
-            done += 1
-            yield programs[done - 1], str(death)
+            done += of_stock
+            yield programs[done - 1], f"declined: {death}" if of_stock else str(death)
 
 
 def shrunk(program: Program, outcome: str) -> tuple[Program, str]:
@@ -54,6 +57,7 @@ def main() -> int:
     given = parser.parse_args()
     os.environ.update(JAX_PLATFORMS="cpu,fusion", JAX_NUM_CPU_DEVICES="4", FUSION_FALLBACK="error")
     os.environ.setdefault("FUSION_CACHE_DIR", "off")
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")  # XLA warns of each sharding that it finds wasteful
     os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")  # LLVM's level: the HLO passes all run
     counts: Counter[str] = Counter()
     for program, outcome in outcomes([draw_program(given.seed + number) for number in range(given.count)]):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,7 +14,6 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from tools.differential.programs.draw import Program
 
-DECLINED = "declined"
 # Results this close, for their size, agree. Others are judged against stock's in f64, where ours may be this many
 # times as far off as stock's own.
 _TOLERANCE, _SLACK = 1e-5, 16
@@ -77,7 +77,9 @@ def run_on(platform: str, program: Program, wide: bool = False) -> Run:
     names = _names(mesh, run)
     exec(program.source(), names)
     arrays = [a.astype(np.float64) if wide and a.dtype.kind == "f" else a for a in _arguments(program)]
-    specs = program.spec, program.spec, (), (), ("a",), ("a",) if len(arrays[-1]) % program.mesh[0] == 0 else ()
+    # XLA partitions a running sum into windows, which take quadratic time on both backends.
+    splits = program.long and "cumsum" not in program.long[0] and len(arrays[-1]) % program.mesh[0] == 0
+    specs = program.spec, program.spec, (), (), ("a",), ("a",) if splits else ()
     shardings = [names["placed"](*spec) for spec in specs]
     main = jax.jit(names["main"], donate_argnums=program.donated)
     for _ in range(2):
@@ -91,12 +93,19 @@ def run_on(platform: str, program: Program, wide: bool = False) -> Run:
     return run
 
 
-def fault(program: Program) -> str:
-    """What is wrong, if anything. The text before the first colon is the kind of fault."""
+def verdicts(program: Program) -> Iterator[str]:
+    """Why stock JAX cannot run the program, and then what is wrong with our run. Each is empty if all is well."""
     try:
         stock = run_on("cpu", program)
     except Exception as error:
-        return f"{DECLINED}: {error!r:.300}"
+        yield from (f"{error!r:.300}", "")
+    else:
+        yield ""
+        yield _fault(program, stock)
+
+
+def _fault(program: Program, stock: Run) -> str:
+    """The text before the first colon is the kind of fault."""
     try:
         ours = run_on("fusion", program)
     except Exception as error:
