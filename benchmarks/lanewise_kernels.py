@@ -10,9 +10,10 @@ from mlir import ir
 from emitters.ir.target import Config
 from emitters.values.builder import Builder, Value, new_context
 from emitters.values.builder.memory import Memory, memref_type
-from fusion.runtime.system import SystemBuilder, float_mode
-from fusion.toolchain import compile_modules, stages
-from fusion.toolchain.targets import resolve_target
+from fusion.native.loading import compile_modules
+from fusion.native.system import SystemBuilder, float_mode
+from fusion.targets import resolve_target
+from fusion.toolchain import stages
 from hlo.dtypes import S64, DType
 
 _CAPACITY = 1 << 30

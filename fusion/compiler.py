@@ -16,6 +16,9 @@ from mlir import ir
 from emitters.dispatch import emit_kernel
 from emitters.ir.target import Config
 from emitters.values.builder.core import borrowed_context, new_context
+from fusion.cache import cached
+from fusion.native.driver import emit_driver
+from fusion.native.loading import load_runtime
 from fusion.options import Options
 from fusion.planning.buffers import assign_buffers
 from fusion.planning.cold import cold_kernels, is_cold_driver
@@ -23,14 +26,13 @@ from fusion.planning.kernels import SharedKernel, share_kernels
 from fusion.planning.planner import plan_module
 from fusion.planning.program import Program
 from fusion.planning.steps import Block, Launch
+from fusion.runtime.abi import MAIN
 from fusion.runtime.artifact import Artifact, KernelSummary
-from fusion.runtime.driver import MAIN, emit_driver
 from fusion.runtime.executable import Executable
 from fusion.runtime.polymorphic import PolymorphicExecutable
+from fusion.targets import GPU_TARGET_NAMES
 from fusion.toolchain import compile_objects, scheduled_text
-from fusion.toolchain.cache import cached
 from fusion.toolchain.lowering import COLD, INLINE
-from fusion.toolchain.targets import GPU_TARGET_NAMES
 from fusion.wording import counted
 from hlo.errors import UnsupportedError
 from hlo.ir import Computation, Instruction, Module
@@ -213,7 +215,7 @@ def _executable(artifact: Artifact, options: Options, kernel_text: Callable[[int
         from fusion.gpu.executable import GpuExecutable
 
         return GpuExecutable(artifact, options, kernel_text)
-    return Executable(artifact, options, kernel_text)
+    return Executable(artifact, options, kernel_text, partial(load_runtime, options))
 
 
 def build(planned: Planned, options: Options, stopwatch: Stopwatch | None = None) -> Artifact:

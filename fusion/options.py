@@ -13,7 +13,7 @@ import platformdirs
 
 from emitters.ir.target import Config, Variant
 from fusion.machine import usable_cpus
-from fusion.toolchain.targets import TARGET_NAMES, resolve_target
+from fusion.targets import TARGET_NAMES, resolve_target
 from fusion.tuning.records import load_records
 from hlo.errors import FusionError
 

@@ -15,7 +15,7 @@ from fusion.gpu.launcher import Cuda, Device, LaunchError, Runner
 from fusion.runtime.arrays import allocate, checked_arguments
 from fusion.runtime.artifact import Artifact, KernelSummary
 from fusion.runtime.executable import Executable
-from fusion.toolchain import ObjectCode
+from fusion.runtime.library import ObjectCode
 from hlo.errors import FusionError
 
 if TYPE_CHECKING:

@@ -18,13 +18,14 @@ from typing import Any
 import jax
 
 from emitters.ir.target import Config
+from fusion.cache import cached
 from fusion.jax_backend import abi
 from fusion.jax_backend.glue import glue_code
+from fusion.native.loading import load_runtime
 from fusion.options import Options
 from fusion.runtime import native
-from fusion.toolchain import Library
-from fusion.toolchain.cache import cached
-from fusion.toolchain.targets import resolve_target
+from fusion.runtime.library import Library
+from fusion.targets import resolve_target
 from hlo.errors import FusionError
 
 TARGET = "hlo_fusion"
@@ -55,6 +56,7 @@ class Lease:
 
 class Bridge:
     def __init__(self) -> None:
+        load_runtime()
         config = Config(resolve_target("host"))
         self._library = Library(
             cached(Options.resolve().cache_dir, lambda: ("glue", config), lambda: glue_code(config))

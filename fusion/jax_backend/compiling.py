@@ -29,7 +29,7 @@ from fusion.jax_backend.stablehlo import (
 )
 from fusion.options import Options
 from fusion.runtime.background import in_background
-from fusion.toolchain.targets import GPU_TARGET_NAMES, check_runnable, resolve_target
+from fusion.targets import GPU_TARGET_NAMES, check_runnable, resolve_target
 from hlo.errors import FusionError, UnsupportedError
 from hlo.ir import Module
 from hlo.read.lowering import run_passes

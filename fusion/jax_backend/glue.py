@@ -11,8 +11,9 @@ from emitters.ir.target import Config
 from emitters.values.builder import Value, new_context
 from fusion.jax_backend import abi
 from fusion.jax_backend.structs import Struct
-from fusion.runtime.system import ACQUIRE, RELEASE, WORD, SystemBuilder
-from fusion.toolchain import ObjectCode, compile_objects
+from fusion.native.system import ACQUIRE, RELEASE, WORD, SystemBuilder
+from fusion.runtime.library import ObjectCode
+from fusion.toolchain import compile_objects
 from hlo.dtypes import S32, S64
 
 _FUTURE_POLL_MICROSECONDS = 20  # an estimate: about the least that the kernel sleeps for

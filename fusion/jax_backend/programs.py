@@ -21,10 +21,10 @@ from fusion.jax_backend.foreign import ForeignCall
 from fusion.jax_backend.packing import with_packed_boundary
 from fusion.jax_backend.sites import SiteTable
 from fusion.options import Options
+from fusion.runtime.abi import HUGE_BUFFER_BYTES
 from fusion.runtime.artifact import Artifact
 from fusion.runtime.executable import Executable
-from fusion.runtime.native import HUGE_BUFFER_BYTES
-from fusion.toolchain.targets import check_runnable, resolve_target
+from fusion.targets import check_runnable, resolve_target
 from hlo.errors import FusionError
 from hlo.ir import Module
 

@@ -6,7 +6,7 @@ import ctypes
 from typing import Any
 
 from emitters.values.builder import Value
-from fusion.runtime.system import WORD, SystemBuilder
+from fusion.native.system import WORD, SystemBuilder
 
 _LOW_HALF = (1 << 32) - 1
 

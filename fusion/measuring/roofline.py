@@ -16,9 +16,9 @@ from emitters.values.builder.memory import Memory, memref_type
 from fusion.compiler import compile_module
 from fusion.measuring.costs import Cost
 from fusion.measuring.timing import best_seconds, kernel_timings
+from fusion.native.loading import compile_modules
 from fusion.options import Options
 from fusion.runtime.arrays import allocate
-from fusion.toolchain import compile_modules
 from hlo import ops
 from hlo.dtypes import F32, S32, DType
 from hlo.ir import Computation, Instruction, Module

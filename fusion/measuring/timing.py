@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fusion.runtime import native
+from fusion.runtime.abi import OUT_OF_MEMORY
 from fusion.runtime.arrays import allocate, checked_arguments
 from fusion.runtime.executable import Executable
 from hlo.errors import FusionError
@@ -67,7 +68,7 @@ class BoundCall:
 
     def __call__(self) -> None:
         if status := self._call(self._handle, self._table, None):
-            cause = "ran out of memory" if status == native.OUT_OF_MEMORY else f"failed with status {status}"
+            cause = "ran out of memory" if status == OUT_OF_MEMORY else f"failed with status {status}"
             raise FusionError(f"{self.executable.artifact.name} {cause}")
 
 

@@ -1,1 +1,1 @@
-"""Running compiled code: the driver, the thread pool and arenas."""
+"""Loading compiled code and calling it. Nothing here imports the compiler."""

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from fusion.runtime import native
 from hlo import dtypes
 from hlo.errors import FusionError
 from hlo.shape import Shape
@@ -25,7 +24,7 @@ class OutOfMemoryError(FusionError, MemoryError):
 
 
 def allocate(shape: Shape) -> np.ndarray:
-    """An aligned array that holds nothing yet."""
+    """An aligned array that holds nothing yet. NumPy asks for huge pages for a large one."""
     size = shape.bytes
     alignment = _PAGE if size >= _PAGE_ALIGNED_BYTES else _CACHE_LINE
     try:
@@ -35,7 +34,6 @@ def allocate(shape: Shape) -> np.ndarray:
     except (MemoryError, ValueError, OverflowError):
         raise OutOfMemoryError(f"out of memory for {shape} ({size:,} bytes)") from None
     address = memory.ctypes.data
-    native.advise_huge_pages(address, size)
     return np.ndarray(shape.dims, shape.dtype.numpy, memory, -address % alignment)
 
 

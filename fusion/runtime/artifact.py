@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from fusion.toolchain import ObjectCode
-from hlo.ir import Instruction
-from hlo.shape import Shape
-from indexing.work import WorkDimensions
+if TYPE_CHECKING:
+    from fusion.runtime.library import ObjectCode
+    from hlo.ir import Instruction
+    from hlo.shape import Shape
+    from indexing.work import WorkDimensions
 
 
 @dataclass(frozen=True)

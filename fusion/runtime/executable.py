@@ -14,12 +14,12 @@ import numpy as np
 
 from fusion.options import Options
 from fusion.runtime import native
+from fusion.runtime.abi import MAIN, OUT_OF_MEMORY
 from fusion.runtime.arrays import OutOfMemoryError, allocate, checked_arguments
 from fusion.runtime.artifact import Artifact, KernelSummary
-from fusion.runtime.driver import MAIN
+from fusion.runtime.library import Library
 from fusion.runtime.profile import KernelTime, Profile
-from fusion.toolchain import Library
-from fusion.toolchain.targets import check_runnable
+from fusion.targets import check_runnable
 from hlo.dtypes import U8
 from hlo.errors import FusionError
 from hlo.shape import Shape
@@ -39,11 +39,17 @@ class Executable:
     """Call it with flat arrays to get a flat list of new ones. Calls from several threads may overlap.
 
     `kernel_text` gives the MLIR of a kernel by its number. The code is loaded on first use, so a module for a target
-    that this machine lacks can still be looked at.
+    that this machine lacks can still be looked at. `load_runtime` is called first.
     """
 
-    def __init__(self, artifact: Artifact, options: Options, kernel_text: Callable[[int], str]) -> None:
-        self.artifact, self.options = artifact, options
+    def __init__(
+        self,
+        artifact: Artifact,
+        options: Options,
+        kernel_text: Callable[[int], str],
+        load_runtime: Callable[[], None] = lambda: None,
+    ) -> None:
+        self.artifact, self.options, self._load_runtime = artifact, options, load_runtime
         self.kernels = [
             Kernel(kernel.name, kernel.emitter, kernel.work_dimensions, partial(kernel_text, number))
             for number, kernel in enumerate(artifact.kernels)
@@ -72,7 +78,7 @@ class Executable:
         results = [allocate(shape) for shape in artifact.results]
         table = self._table(*[array.ctypes.data for array in arrays + results])
         status = program.call(ctypes.addressof(table))
-        if status == native.OUT_OF_MEMORY:
+        if status == OUT_OF_MEMORY:
             raise OutOfMemoryError(f"out of memory for the arena of {artifact.name} ({artifact.arena_bytes:,} bytes)")
         if status:
             raise FusionError(f"{artifact.name} failed with status {status}")
@@ -93,8 +99,8 @@ class Executable:
             if self._native is None:
                 artifact = self.artifact
                 check_runnable(self.options.config().target)
-                native.load(self.options)
-                library = Library(artifact.code)
+                self._load_runtime()
+                library = Library(artifact.code, native.address)
                 pool = allocate(Shape(U8, (len(artifact.constants),)))
                 pool[:] = np.frombuffer(artifact.constants, np.uint8)
                 if self.options.profile:

@@ -5,38 +5,30 @@ from __future__ import annotations
 import ctypes
 import os
 import threading
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
-from mlir import ir
-
-from emitters.ir.target import Config
-from emitters.values.builder import new_context
-from fusion.options import Options, available_cpus
-from fusion.runtime.arena import HUGE_BUFFER_BYTES, OUT_OF_MEMORY, ProgramRecord, emit_arenas, huge_bytes_for
-from fusion.runtime.pool import POOL_BYTES, emit_pool
-from fusion.runtime.system import float_mode
-from fusion.toolchain import Library, ObjectCode, compile_objects
-from fusion.toolchain.cache import cached
-from fusion.toolchain.targets import resolve_target
+from fusion.options import available_cpus
+from fusion.runtime.abi import ProgramRecord, float_mode, huge_bytes_for
+from fusion.runtime.library import Library, ObjectCode
+from fusion.targets import resolve_target
 from hlo.errors import FusionError
 
-__all__ = [
-    "HUGE_BUFFER_BYTES",
-    "OUT_OF_MEMORY",
-    "NativeProgram",
-    "address",
-    "advise_huge_pages",
-    "load",
-    "runtime_code",
-]
-
 _LOADING = threading.Lock()
+_loaded: list[_Runtime] = []
 
 
-def load(options: Options) -> None:
-    """Load the runtime, if this is its first use, through the cache of `options`. Otherwise the variables decide."""
-    _runtime(options)
+class RuntimeCode(NamedTuple):
+    code: ObjectCode
+    pool_bytes: int
+
+
+def install(obtain: Callable[[], RuntimeCode]) -> None:
+    """Load the runtime, unless that has been done. All else here needs it."""
+    if not _loaded:
+        with _LOADING:
+            if not _loaded:
+                _loaded.append(_Runtime(*obtain()))
 
 
 def address(symbol: str) -> int:
@@ -46,13 +38,7 @@ def address(symbol: str) -> int:
     - `void fusion_advise_huge_pages(ptr buffer, i64 bytes)`, which ignores a buffer under `HUGE_BUFFER_BYTES`
     - `void fusion_fork_join(ptr task, ptr table, i64 count, i64 threads)`
     """
-    return _runtime().library.address(symbol)
-
-
-def advise_huge_pages(buffer_address: int, size: int) -> None:
-    """Ask for huge pages for a large buffer that is about to be written for the first time."""
-    if size >= HUGE_BUFFER_BYTES:
-        _runtime().advise_huge_pages(buffer_address, size)
+    return _loaded[0].library.address(symbol)
 
 
 class NativeProgram:
@@ -65,33 +51,21 @@ class NativeProgram:
     def __init__(
         self, entry_address: int, arena_bytes: int, constants_address: int, strict_ieee: bool, keep_alive: Any = None
     ) -> None:
-        runtime = _runtime()
         mode = float_mode(resolve_target("host"), strict_ieee)
         self._record = ProgramRecord(entry_address, constants_address or 0, mode, huge_bytes_for(arena_bytes))
         self.handle = ctypes.addressof(self._record)
-        self._call, self._keep_alive = runtime.call, keep_alive
+        self._call, self._keep_alive = _loaded[0].call, keep_alive
 
     def call(self, buffers_address: int, host: int = 0) -> int:
         """Run without the GIL. The status is 0, `OUT_OF_MEMORY`, or that of a foreign call that failed."""
         return self._call(self.handle, buffers_address, host)
 
 
-def runtime_code(config: Config) -> ObjectCode:
-    """Generate the runtime library."""
-    with new_context(), ir.Location.unknown():
-        module = ir.Module.create()
-        emit_arenas(module, config)
-        emit_pool(module, config)
-        return compile_objects([module], config)
-
-
 class _Runtime:
-    def __init__(self, cache_dir: Path | None) -> None:
-        config = Config(resolve_target("host"))
-        self.library = Library(cached(cache_dir, lambda: ("runtime", config), lambda: runtime_code(config)))
+    def __init__(self, code: ObjectCode, pool_bytes: int) -> None:
+        self.library, self._pool_bytes = Library(code), pool_bytes
         word = ctypes.c_void_p
         self.call = self._function("fusion_call", ctypes.c_int32, word, word, word)
-        self.advise_huge_pages = self._function("fusion_advise_huge_pages", None, word, word)
         self._reset_pool = self._function("fusion_reset_pool", None, word, word)
         self.start_pool()
         os.register_at_fork(after_in_child=self.start_pool)  # a child has none of its parent's workers
@@ -102,18 +76,7 @@ class _Runtime:
     def start_pool(self) -> None:
         # Never freed: workers outlive the interpreter.
         calloc = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_size_t, ctypes.c_size_t)(("calloc", ctypes.CDLL(None)))
-        memory = calloc(1, POOL_BYTES)
+        memory = calloc(1, self._pool_bytes)
         if not memory:
             raise FusionError("out of memory for the thread pool")
         self._reset_pool(memory, available_cpus())
-
-
-_loaded: list[_Runtime] = []
-
-
-def _runtime(options: Options | None = None) -> _Runtime:
-    if not _loaded:
-        with _LOADING:
-            if not _loaded:
-                _loaded.append(_Runtime((options or Options.resolve()).cache_dir))
-    return _loaded[0]

@@ -8,9 +8,9 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from fusion.runtime.abi import CLOCK, PROFILE
 from fusion.runtime.artifact import KernelSummary
-from fusion.runtime.driver import CLOCK, PROFILE
-from fusion.toolchain import Library
+from fusion.runtime.library import Library
 
 
 @dataclass(frozen=True)

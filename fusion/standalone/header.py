@@ -5,7 +5,7 @@ from __future__ import annotations
 import textwrap
 
 from fusion.compiler import Planned
-from fusion.runtime.arena import OUT_OF_MEMORY
+from fusion.native.arena import OUT_OF_MEMORY
 from hlo.dtypes import F32, F64, DType
 
 # It changes whenever the way to call an object file does.

@@ -8,17 +8,17 @@ from emitters.cpu.passes.pool_calls import FORK_JOIN
 from emitters.ir.target import Config
 from emitters.values.builder import Value, new_context
 from fusion.compiler import Planned
+from fusion.native.arena import emit_arenas
+from fusion.native.pointers import PointerBuilder, declare_function, define_global, pointer_type
+from fusion.native.pool import POOL_BYTES, emit_pool
+from fusion.native.system import ACQUIRE, RELEASE, SystemBuilder
 from fusion.planning.program import ARENA_ALIGNMENT
-from fusion.runtime.arena import OUT_OF_MEMORY, ProgramRecord, emit_arenas, huge_bytes_for
-from fusion.runtime.driver import MAIN
-from fusion.runtime.pointers import PointerBuilder, declare_function, define_global, pointer_type
-from fusion.runtime.pool import POOL_BYTES, emit_pool
-from fusion.runtime.system import ACQUIRE, RELEASE, SystemBuilder, float_mode
+from fusion.runtime.abi import MAIN, OUT_OF_MEMORY, ProgramRecord, float_mode, huge_bytes_for
 from fusion.standalone.header import NO_AMX
+from fusion.targets import REQUEST_AMX
 from fusion.toolchain import lowering
 from fusion.toolchain.batching import Batch, Symbols
 from fusion.toolchain.codegen import LlvmModule
-from fusion.toolchain.targets import REQUEST_AMX
 from hlo.dtypes import S32, S64
 
 _UNSTARTED, _STARTING, _STARTED = range(3)

@@ -15,8 +15,8 @@ from fusion.cli.arrays import random_arrays
 from fusion.compiler import Planned, load, plan, refuse_foreign
 from fusion.options import Options, check_option_names
 from fusion.planning.kernels import SharedKernel
+from fusion.targets import check_runnable
 from fusion.testing.stores import StoreRecord, record_stores
-from fusion.toolchain.targets import check_runnable
 from hlo.errors import FusionError
 from hlo.read import read_module, text
 

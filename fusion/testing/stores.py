@@ -18,12 +18,14 @@ from emitters.dispatch import emit_kernel
 from emitters.ir.plan import KernelPlan
 from emitters.values.builder import new_context
 from fusion.cli.arrays import random_arrays
+from fusion.native.loading import load_runtime
+from fusion.native.pointers import call_attributes
 from fusion.options import Options
 from fusion.runtime import native
 from fusion.runtime.arrays import allocate
-from fusion.runtime.pointers import call_attributes
-from fusion.toolchain import Library, compile_objects
-from fusion.toolchain.targets import check_runnable
+from fusion.runtime.library import Library
+from fusion.targets import check_runnable
+from fusion.toolchain import compile_objects
 from hlo.dtypes import U8
 from hlo.shape import Shape
 
@@ -122,10 +124,10 @@ def _stray(buffer: _Guarded, counts: np.ndarray, writable: bool) -> str | None:
 def _compile(plan: KernelPlan, options: Options, hook: int) -> Library:
     config = options.config()
     check_runnable(config.target)
-    native.load(options)
+    load_runtime(options)
     with new_context(), ir.Location.unknown():
         module = emit_kernel(plan, "kernel", config).module
-        return Library(compile_objects([module], config, partial(_instrument, hook)))
+        return Library(compile_objects([module], config, partial(_instrument, hook)), native.address)
 
 
 def _instrument(hook: int, module: ir.Module) -> None:

@@ -5,19 +5,16 @@ from __future__ import annotations
 import ctypes
 import weakref
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from enum import Enum
 from functools import cache
 
 from mlir import ir
 
 from emitters.ir.target import Target
-from fusion.toolchain.byte_shuffles import lower_byte_shuffles
-from fusion.toolchain.dominance import restore_dominance
-from fusion.toolchain.llvm_api import api, functions_of, handle, instructions_of, run_mlir
-from fusion.toolchain.odd_vectors import pad_odd_vectors
-from fusion.toolchain.targets import is_x86
-from fusion.toolchain.vector_editor import VectorEditor
+from fusion.targets import is_x86
+from fusion.toolchain.llvm_api import api, handle, run_mlir
+from fusion.toolchain.repairs import prepare_for_codegen, restore_dominance, tunings_to_drop
 from hlo.errors import FusionError
 
 # An alloca escapes into a memref descriptor until instsimplify has folded that away.
@@ -77,13 +74,7 @@ class LlvmModule:
         for pipeline in (_FIRST_PIPELINE, self._effort.pipeline):
             self._run(pipeline)
             restore_dominance(self._module)
-        with closing(VectorEditor(self._module)) as editor:
-            pad_odd_vectors(editor, self._target)
-            permutes = lower_byte_shuffles(editor, self._target)
-            if not self._effort.level:
-                _keep_loads_whole(editor, 0)
-            elif permutes:
-                _keep_loads_whole(editor, 1 + self._target.vector_bytes)
+        prepare_for_codegen(self._module, self._target, self._effort.level)
 
     def _run(self, pipeline: str) -> None:
         llvm = api()
@@ -122,18 +113,6 @@ class LlvmModule:
         return contents
 
 
-def _keep_loads_whole(editor: VectorEditor, least_lanes: int) -> None:
-    """LLVM 22 can abort when it narrows one load twice, and it never narrows a volatile one.
-
-    That happens at level 0, and to a load of several registers that the permutes of bytes take apart.
-    """
-    llvm = api()
-    for function in functions_of(editor.module):
-        for load in filter(llvm.LLVMIsALoadInst, instructions_of(function)):
-            if not least_lanes or editor.lanes(load) >= least_lanes:
-                llvm.LLVMSetVolatile(load, True)
-
-
 @cache
 def _idle_machines(target: Target, level: int) -> list[int]:
     return []
@@ -167,8 +146,7 @@ def _new_machine(target: Target, level: int) -> int:
         raise FusionError(f"LLVM cannot compile for {target.triple}: {_take_message(message)}")
     baseline = b"x86-64" if is_x86(target) else b"generic"
     features = ["+" + feature for feature in sorted(target.features)]
-    if "avx512bw" in target.features:  # this tuning makes LLVM 22 hang on yet more of its own byte shuffles
-        features.append("-fast-variable-crosslane-shuffle")
+    features += ["-" + tuning for tuning in tunings_to_drop(target)]
     return llvm.LLVMCreateTargetMachine(
         backend, triple, baseline, ",".join(features).encode(), level, _POSITION_INDEPENDENT, _SMALL_CODE_MODEL
     )

@@ -8,16 +8,15 @@ from __future__ import annotations
 
 import ctypes
 import platform
-import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from ctypes import c_bool, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from functools import cache
-from pathlib import Path
 from typing import Any
 
-from mlir import _mlir_libs, ir
+from mlir import ir
 
+from fusion.host import mlir_library
 from hlo.errors import FusionError
 
 MESSAGE_LIMIT = 2000  # a diagnostic may quote a whole function
@@ -133,10 +132,6 @@ _X86_SETTINGS = (
 _LOADING = threading.Lock()
 
 
-def library_path() -> Path:
-    return Path(_mlir_libs.__file__).with_name(f"libMLIRPythonCAPI.{'dylib' if sys.platform == 'darwin' else 'so'}")
-
-
 def api() -> Any:
     """The library, with its x86 and Arm back ends ready. It is not the LLVM inside llvmlite or jaxlib."""
     if _load.cache_info().currsize:
@@ -148,7 +143,7 @@ def api() -> Any:
 @cache
 def _load() -> Any:
     try:
-        library, releasing = ctypes.PyDLL(str(library_path())), ctypes.CDLL(str(library_path()))
+        library, releasing = ctypes.PyDLL(str(mlir_library())), ctypes.CDLL(str(mlir_library()))
         for name in _LONG:
             setattr(library, name, getattr(releasing, name))
         for name, (result, *arguments) in _SIGNATURES.items():

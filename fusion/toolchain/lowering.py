@@ -20,8 +20,8 @@ from emitters.cpu.passes.spread_prefetches import spread_prefetches
 from emitters.cpu.passes.vectorize_brgemms import vectorize_brgemms
 from emitters.cpu.passes.virtual_threads import form_virtual_threads
 from emitters.ir.target import Config, Target
+from fusion.targets import is_x86
 from fusion.toolchain.llvm_api import MESSAGE_LIMIT, handle, run_mlir
-from fusion.toolchain.targets import is_x86
 from hlo.errors import FusionError
 
 # On a function: it is inlined into its callers, and no other function is. A kernel with it has no symbol of its own.

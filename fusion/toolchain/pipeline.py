@@ -11,19 +11,12 @@ from mlir import ir
 
 from emitters.cpu.passes.pool_calls import FORK_JOIN
 from emitters.ir.target import Config
+from fusion.runtime.library import ObjectCode
 from fusion.toolchain import lowering
 from fusion.toolchain.batching import Batch, Symbols, make_batches
 from fusion.toolchain.codegen import Effort, LlvmModule
-from fusion.toolchain.library import Library, ObjectCode
-from fusion.toolchain.targets import check_runnable
 
 _MAX_COMPILE_THREADS = 8  # an estimate: Python and MLIR, on one thread, cannot feed more
-
-
-def compile_modules(modules: Iterable[ir.Module], config: Config) -> Library:
-    """Compile, link and load modules that share one context. They are consumed."""
-    check_runnable(config.target)
-    return Library(compile_objects(modules, config))
 
 
 def compile_objects(

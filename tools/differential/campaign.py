@@ -11,8 +11,8 @@ from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import partial
 
+from fusion.native.loading import load_runtime
 from fusion.options import Options
-from fusion.runtime import native
 from hlo.errors import UnsupportedError
 from hlo.ir import Instruction
 from tools.differential import oracles
@@ -101,7 +101,7 @@ class Campaign:
 
     def run(self, seeds: range, seconds: float) -> None:
         deadline, self.next_seed = time.monotonic() + seconds, seeds.start
-        native.load(Options.resolve())
+        load_runtime(Options.resolve())
         check([op("negate", "f32[99]", given("f32[99]"))], Setup())  # so that no worker has to set LLVM up
         while self.next_seed < seeds.stop and time.monotonic() < deadline:
             self._until_failure(range(self.next_seed, seeds.stop), deadline)

@@ -171,8 +171,9 @@ def _run(
         argument[...] = array
     results = [arguments[donated[n]] if n in donated else _guarded(v.array, at_end) for n, v in enumerate(like)]
     table = (ctypes.c_void_p * (len(arguments) + len(results)))(*(array.ctypes.data for array in arguments + results))
+    handle = executable.handle  # this loads the runtime
     call = ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_void_p] * 3)(native.address("fusion_call"))
-    if status := call(executable.handle, table, None):
+    if status := call(handle, table, None):
         raise MismatchError(f"the call ended with status {status}")
     for number, (argument, array) in enumerate(zip(arguments, arrays, strict=True)):
         if number not in donated.values() and argument.tobytes() != array.tobytes():

@@ -5,7 +5,7 @@ import pytest
 from benchmarks.lanewise_kernels import Loop, assembly
 from emitters.ir.target import Config
 from emitters.values.elemental import apply, convert
-from fusion.toolchain.targets import resolve_target
+from fusion.targets import resolve_target
 from hlo.dtypes import BF16, F16, F32, F64, S8, S32, S64, U64
 from hlo.opcodes import OPCODES
 

@@ -13,8 +13,9 @@ from emitters.cpu.passes.ping_pong import form_ping_pong
 from emitters.cpu.passes.spread_prefetches import spread_prefetches
 from emitters.ir.target import Config
 from emitters.values.builder import new_context
-from fusion.toolchain import compile_modules, lowering
-from fusion.toolchain.targets import resolve_target
+from fusion.native.loading import compile_modules
+from fusion.targets import resolve_target
+from fusion.toolchain import lowering
 from tests.emitters.passes.running import after
 
 CONFIG = Config(resolve_target("host"))

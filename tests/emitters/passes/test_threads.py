@@ -12,8 +12,9 @@ from emitters.cpu.passes.scratch import hoist_scratch
 from emitters.cpu.passes.virtual_threads import Distribution, distribute, form_virtual_threads
 from emitters.ir.target import Config, Variant
 from emitters.values.builder import new_context
-from fusion.toolchain import compile_modules, scheduled_text
-from fusion.toolchain.targets import resolve_target
+from fusion.native.loading import compile_modules
+from fusion.targets import resolve_target
+from fusion.toolchain import scheduled_text
 from hlo.errors import FusionError
 from tests.emitters.passes.running import after
 

@@ -15,8 +15,8 @@ import pytest
 import fusion
 from fusion.cli import main
 from fusion.compiler import plan
+from fusion.runtime.library import Library, ObjectCode
 from fusion.standalone import build_standalone
-from fusion.toolchain import Library, ObjectCode
 from hlo.read import read_module
 
 X = np.random.default_rng(0).standard_normal((512, 512), np.float32)

@@ -16,11 +16,10 @@ from jax.experimental import checkify, serialize_executable
 
 import fusion.jax_backend
 import fusion.options
-from fusion import FusionError
+from fusion import FusionError, targets
 from fusion.jax_backend import placement, private
 from fusion.jax_backend.bridge import bridge
 from fusion.jax_backend.report import FallbackWarning
-from fusion.toolchain import targets
 
 X = np.linspace(-2, 2, 12, dtype=np.float32).reshape(3, 4)
 

@@ -16,14 +16,14 @@ from mlir import ir
 from emitters.ir.fusion import Fusion, Stage
 from emitters.ir.plan import KernelPlan
 from emitters.values.builder.core import new_context
+from fusion.native.driver import MAIN, emit_driver
+from fusion.native.loading import compile_modules
+from fusion.native.pointers import PointerBuilder, pointer_type
 from fusion.options import Options
 from fusion.planning.buffers import assign_buffers
 from fusion.planning.kernels import SharedKernel
 from fusion.planning.program import Adopt, Buffer, Call, Copy, Foreign, Loop, Space, Switch, walk
 from fusion.planning.steps import Block, Control, Launch, View
-from fusion.runtime.driver import MAIN, emit_driver
-from fusion.runtime.pointers import PointerBuilder, pointer_type
-from fusion.toolchain import compile_modules
 from hlo import ops
 from hlo.dtypes import PRED, S32, S64, U8, U32
 from hlo.ir import Computation, Instruction

@@ -13,6 +13,7 @@ from jax import lax
 
 import fusion
 from fusion.compiler import compile_module
+from fusion.native.loading import load_runtime
 from fusion.runtime import native
 from hlo.read import read_module
 
@@ -24,6 +25,7 @@ def compiled(function, *arguments, **options):
 
 
 def call_natively(executable, arrays, host=None):
+    load_runtime()
     call = ctypes.CFUNCTYPE(ctypes.c_int32, WORD, WORD, WORD)(native.address("fusion_call"))
     return call(executable.handle, (WORD * len(arrays))(*(array.ctypes.data for array in arrays)), host)
 

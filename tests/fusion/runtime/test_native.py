@@ -15,11 +15,12 @@ from mlir import ir
 
 from emitters.ir.target import Config
 from emitters.values.builder import new_context
+from fusion.native.arena import CALL_HOST, IDLE_BYTES, emit_arenas
+from fusion.native.libc import system_of
+from fusion.native.loading import compile_modules, load_runtime
 from fusion.runtime import native
-from fusion.runtime.arena import CALL_HOST, IDLE_BYTES, emit_arenas
-from fusion.runtime.libc import system_of
-from fusion.toolchain import compile_modules
-from fusion.toolchain.targets import resolve_target
+from fusion.runtime.abi import OUT_OF_MEMORY
+from fusion.targets import resolve_target
 
 WORD = ctypes.c_int64
 Task = ctypes.CFUNCTYPE(None, WORD, WORD)
@@ -34,12 +35,14 @@ def address(function):
 
 def fork_join(task, count, threads, table=NO_BUFFERS):
     keep = task if isinstance(task, int) else Task(lambda _, number: task(number))
+    load_runtime()
     call = ctypes.CFUNCTYPE(None, WORD, WORD, WORD, WORD)(native.address("fusion_fork_join"))
     call(address(keep), table.ctypes.data, count, threads)
 
 
 def program(entry, arena_bytes=0, strict_ieee=False):
     function = Entry(entry)
+    load_runtime()
     return native.NativeProgram(address(function), arena_bytes, 1234, strict_ieee, function)
 
 
@@ -153,7 +156,7 @@ def test_an_arena_is_aligned_and_reused_but_never_shared(size):
 
 
 def test_an_arena_that_cannot_be_had_is_a_status():
-    assert program(lambda *_: 0, 1 << 60).call(0) == native.OUT_OF_MEMORY
+    assert program(lambda *_: 0, 1 << 60).call(0) == OUT_OF_MEMORY
 
 
 def resident_bytes():
@@ -238,7 +241,8 @@ def test_the_c_librarys_constants_follow_the_target():
 
 def test_asking_for_huge_pages_keeps_the_contents():
     array = np.arange(1 << 20)
-    native.advise_huge_pages(array.ctypes.data, array.nbytes)
+    load_runtime()
+    ctypes.CFUNCTYPE(None, WORD, WORD)(native.address("fusion_advise_huge_pages"))(array.ctypes.data, array.nbytes)
     assert (array == np.arange(1 << 20)).all()
 
 

@@ -11,9 +11,11 @@ from mlir import ir
 from emitters.ir.target import Config
 from emitters.values.builder import Builder, new_context
 from emitters.values.builder.memory import Memory, memref_type
-from fusion.runtime.native import runtime_code
-from fusion.toolchain import Library, batching, compile_modules, compile_objects, stages
-from fusion.toolchain.targets import is_x86, resolve_target
+from fusion.native.library import runtime_code
+from fusion.native.loading import compile_modules
+from fusion.runtime.library import Library
+from fusion.targets import is_x86, resolve_target
+from fusion.toolchain import batching, compile_objects, stages
 from hlo.dtypes import F32
 from hlo.errors import FusionError
 
@@ -88,6 +90,11 @@ def test_kernels_link_by_name_and_keep_their_own_helpers(monkeypatch):
         library.address("k0")
 
 
+def test_llvms_linker_serves_where_ours_does_not(monkeypatch):
+    monkeypatch.setattr("fusion.runtime.library.can_link", lambda image: False)
+    assert run(compile_modules(parsed(adding("a", 1), adding("b", 2), driver("ab")), HOST)) == 3
+
+
 def test_an_inlined_kernel_leaves_no_call():
     texts = dict(stages(parsed(driver(["a", "b"]), adding("a", 1, "fusion.inline"), adding("b", 1)), HOST))
     assert "@a(" not in texts["llvm"] and "call void @b(" in texts["llvm"]
@@ -133,7 +140,7 @@ def test_small_scratch_lives_in_registers():
 
 
 def test_the_runtime_compiles_for_arm():
-    assert "fusion_call" in runtime_code(Config(resolve_target("neon"))).exports
+    assert "fusion_call" in runtime_code(Config(resolve_target("neon"))).code.exports
 
 
 def test_invalid_mlir_raises():

@@ -9,9 +9,9 @@ This comes after LLVM's passes, which move values between blocks and would undo 
 from __future__ import annotations
 
 from emitters.ir.target import Target
+from fusion.targets import is_x86
 from fusion.toolchain.llvm_api import Ref, api, array, chain, functions_of, instructions_of
-from fusion.toolchain.targets import is_x86
-from fusion.toolchain.vector_editor import VectorEditor, is_odd
+from fusion.toolchain.repairs.vector_editor import VectorEditor, is_odd
 from indexing.rounding import power_of_two_above
 
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 from contextlib import closing
 
 from fusion.toolchain.llvm_api import Ref, api, chain, functions_of
-from fusion.toolchain.vector_editor import VectorEditor
+from fusion.toolchain.repairs.vector_editor import VectorEditor
 from hlo.errors import FusionError
 
 _RETURN_STATUS = 2  # of the verifier, which would otherwise abort

@@ -8,9 +8,9 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
-from llvmlite import binding as llvm
-
 from emitters.ir.target import Target
+from fusion.cache import cached
+from fusion.host import Cpu, cpu_identity, probe_cpu
 from hlo.errors import FusionError
 
 GPU_TARGET_NAMES = ("cuda", "rocm", "vulkan")
@@ -134,43 +134,30 @@ def _target(name: str, triple: str, cpu: str, features: frozenset[str], caches: 
     return Target(name, triple, cpu, features, vector_bytes, registers, *caches)
 
 
+_remembered: list[Cpu] = []
+
+
+def remember_host(cache_dir: Path | None) -> None:
+    """Learn what this machine is through the cache, so that resolving a target need not load LLVM."""
+    if not _remembered:
+        identity = cpu_identity()
+        _remembered.append(cached(cache_dir if identity else None, lambda: ("host", identity), probe_cpu))
+
+
 @cache
 def _host() -> Target:
-    triple, cpu = llvm.get_process_triple(), llvm.get_host_cpu_name()
+    triple, cpu, features, sizes = _remembered[0] if _remembered else probe_cpu()
     if not triple.startswith(("x86_64", "aarch64", "arm64")):
         raise FusionError(f"this machine is {triple}, and only x86-64 and 64-bit Arm are supported")
-    try:
-        features = frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
-    except RuntimeError:  # LLVM cannot list the features of some Arm systems
-        features = frozenset()
-    if not triple.startswith("x86_64"):
+    if not triple.startswith("x86_64"):  # LLVM cannot list the features of some Arm systems
         features |= _NEOVERSE if "apple" in triple else _CHIPS["neon"].get(cpu, (_NEON,))[0]
     target = _target("host", triple, cpu, features, ())
-    sizes = _cache_sizes()
     return replace(
         target,
         l1_bytes=sizes.get(1, target.l1_bytes),
         l2_bytes=sizes.get(2, target.l2_bytes),
         l3_bytes=sizes.get(3, max(sizes.get(2, 0), target.l3_bytes)),
     )
-
-
-def _cache_sizes() -> dict[int, int]:
-    """The bytes of data cache at each level that the system reports."""
-    sizes = {}
-    if sys.platform == "darwin":
-        for level, key in ((1, b"hw.l1dcachesize"), (2, b"hw.l2cachesize"), (3, b"hw.l3cachesize")):
-            size, length = ctypes.c_uint64(), ctypes.c_size_t(8)
-            ctypes.CDLL(None).sysctlbyname(key, ctypes.byref(size), ctypes.byref(length), None, ctypes.c_size_t(0))
-            sizes[level] = size.value
-    for folder in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
-        try:
-            kind, number, text = ((folder / name).read_text().strip() for name in ("type", "level", "size"))
-            if kind != "Instruction":
-                sizes[int(number)] = int(text[:-1]) << {"K": 10, "M": 20}[text[-1:]]
-        except (OSError, ValueError, KeyError):
-            continue
-    return {level: size for level, size in sizes.items() if size}
 
 
 def _request_amx() -> bool:

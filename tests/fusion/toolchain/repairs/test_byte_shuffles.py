@@ -9,8 +9,9 @@ from mlir import ir
 from emitters.ir.target import Config
 from emitters.values.builder import Builder, new_context
 from emitters.values.builder.memory import Memory, memref_type
-from fusion.toolchain import compile_modules, compile_objects
-from fusion.toolchain.targets import resolve_target
+from fusion.native.loading import compile_modules
+from fusion.targets import resolve_target
+from fusion.toolchain import compile_objects
 from hlo.dtypes import PRED, U8, U16
 
 LENGTHS = [16, 32, 40, 64, 64, 64, 64, 128, 192]

@@ -15,16 +15,13 @@ from mlir import ir
 
 from emitters.ir.target import Config
 from emitters.values.builder.value import Value
+from fusion.native.arena import CALL_HOST
+from fusion.native.copies import copy_kernel
+from fusion.native.pointers import PointerBuilder, declare_function, define_global, pointer_type
 from fusion.planning.kernels import SharedKernel
 from fusion.planning.program import Adopt, Buffer, Call, Copy, Foreign, Loop, Operation, Program, Space, Switch, walk
-from fusion.runtime.arena import CALL_HOST
-from fusion.runtime.copies import copy_kernel
-from fusion.runtime.pointers import PointerBuilder, declare_function, define_global, pointer_type
+from fusion.runtime.abi import CLOCK, MAIN, PROFILE
 from hlo.dtypes import PRED, S32, S64
-
-MAIN = "fusion_main"
-PROFILE = "fusion_profile"  # ptr (): for each kernel, its calls and its cycles as two i64
-CLOCK = "fusion_clock"  # i64 (): the counter of those cycles
 
 _PROFILE_TABLE = "profile_table"
 

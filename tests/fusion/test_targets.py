@@ -2,8 +2,8 @@ from dataclasses import replace
 
 import pytest
 
-from fusion.toolchain import targets
-from fusion.toolchain.targets import check_runnable, is_x86, resolve_target
+from fusion import targets
+from fusion.targets import check_runnable, is_x86, resolve_target
 from hlo.errors import FusionError
 
 

@@ -7,8 +7,8 @@ from mlir import ir
 from emitters.ir.target import Config
 from emitters.values.builder import Builder, new_context
 from emitters.values.builder.memory import Memory, memref_type
-from fusion.toolchain import compile_modules
-from fusion.toolchain.targets import resolve_target
+from fusion.native.loading import compile_modules
+from fusion.targets import resolve_target
 from hlo.dtypes import S32
 
 HOST = Config(resolve_target("host"))

@@ -19,8 +19,8 @@ from emitters.cpu.passes.pool_calls import FORK_JOIN, PASSED_WORDS
 from emitters.cpu.passes.scratch import STACK_BYTES
 from emitters.ir.target import Config
 from emitters.values.builder import Value
+from fusion.native.system import ACQUIRE, RELEASE, SEQUENTIAL, WORD, SystemBuilder
 from fusion.options import MAX_THREADS
-from fusion.runtime.system import ACQUIRE, RELEASE, SEQUENTIAL, WORD, SystemBuilder
 from hlo.dtypes import PRED, S32, S64, DType
 
 TEAMS = 8

@@ -8,8 +8,9 @@ from mlir import ir
 from emitters.ir.target import Config
 from emitters.values.builder import Builder, new_context
 from emitters.values.builder.memory import Memory, memref_type
-from fusion.toolchain import compile_modules, compile_objects, stages
-from fusion.toolchain.targets import resolve_target
+from fusion.native.loading import compile_modules
+from fusion.targets import resolve_target
+from fusion.toolchain import compile_objects, stages
 from hlo.dtypes import F32, F64, PRED, S16, U8
 
 HOST = Config(resolve_target("host"))

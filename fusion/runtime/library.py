@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import ctypes
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
+from typing import Any
 
-from llvmlite import binding as llvm
-
+from fusion.runtime.linker import Mapping, can_link
 from hlo.errors import FusionError
+
+_process = ctypes.CDLL(None)
 
 
 @dataclass(frozen=True)
@@ -20,21 +25,33 @@ class ObjectCode:
 
 
 class Library:
-    """Object code loaded into this process. It is unloaded when the library is collected."""
+    """Object code loaded into this process. It is unloaded when the library is collected.
 
-    def __init__(self, code: ObjectCode) -> None:
-        from fusion.runtime import native  # the runtime is itself a Library, one that imports nothing
+    `runtime` gives the address of each of the code's imports.
+    """
 
+    def __init__(self, code: ObjectCode, runtime: Callable[[str], int] | None = None) -> None:
         self.code = code
+        imports = {symbol: runtime(symbol) for symbol in code.imports} if runtime else {}
+        if all(map(can_link, code.objects)):
+            self._mapping = Mapping(code.objects, lambda symbol: imports.get(symbol) or _in_process(symbol))
+            self._addresses = {symbol: self._mapping.addresses[symbol] for symbol in code.exports}
+        else:
+            self._addresses = self._link_with_llvm(imports)
+
+    def _link_with_llvm(self, imports: dict[str, int]) -> dict[str, int]:
+        """On Arm and on macOS."""
+        from llvmlite import binding as llvm
+
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()
         linker = llvm.JITLibraryBuilder().add_current_process()
-        for image in code.objects:
+        for image in self.code.objects:
             linker.add_object_img(image)
-        for symbol in code.exports:
+        for symbol in self.code.exports:
             linker.export_symbol(symbol)
-        for symbol in code.imports:
-            linker.import_symbol(symbol, native.address(symbol))
+        for symbol, address in imports.items():
+            linker.import_symbol(symbol, address)
         # A JIT keeps a record of each library that it ever linked, so each library has its own.
         # JITLink maps an object's sections as one, so they are always within reach of each other's relocations.
         jit = llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
@@ -44,7 +61,7 @@ class Library:
             raise FusionError(f"the compiled code does not link: {error}") from None
         # The tracker must go before its JIT. The collector keeps no order, but a finalizer does.
         weakref.finalize(self, _unload, tracker, jit).atexit = False
-        self._addresses = {symbol: tracker[symbol] for symbol in code.exports}
+        return {symbol: tracker[symbol] for symbol in self.code.exports}
 
     def address(self, symbol: str) -> int:
         """Where a public function is. The address is valid while this library is alive."""
@@ -53,6 +70,14 @@ class Library:
         return self._addresses[symbol]
 
 
-def _unload(tracker: llvm.ResourceTracker, jit: llvm.LLJIT) -> None:
+@cache
+def _in_process(symbol: str) -> int:
+    try:
+        return ctypes.cast(_process[symbol], ctypes.c_void_p).value or 0
+    except AttributeError:
+        raise FusionError(f"the compiled code does not link: nothing defines {symbol}") from None
+
+
+def _unload(tracker: Any, jit: Any) -> None:
     tracker.close()
     jit.close()

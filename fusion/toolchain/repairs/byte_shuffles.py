@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 from emitters.ir.target import Target
 from fusion.toolchain.llvm_api import Ref, api
-from fusion.toolchain.vector_editor import VectorEditor
+from fusion.toolchain.repairs.vector_editor import VectorEditor
 
 _REGISTER, _LANE = 64, 16  # bytes
 

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from fusion.toolchain.fingerprint import canonical, compiler_fingerprint
+from fusion.fingerprint import canonical, compiler_fingerprint
 
 _T = TypeVar("_T")
 

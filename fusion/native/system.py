@@ -7,11 +7,11 @@ from contextlib import contextmanager
 
 from mlir import ir
 
-from emitters.ir.target import Config, Target
+from emitters.ir.target import Config
 from emitters.values.builder import Builder, Value
-from fusion.runtime.libc import system_of
-from fusion.runtime.pointers import call_attributes, pointer_type
-from fusion.toolchain.targets import is_x86
+from fusion.native.libc import system_of
+from fusion.native.pointers import call_attributes, pointer_type
+from fusion.targets import is_x86
 from hlo.dtypes import S32, S64, DType
 
 WORD = 8
@@ -19,15 +19,7 @@ WORD = 8
 # LLVM's atomic orderings.
 RELAXED, ACQUIRE, RELEASE, SEQUENTIAL = 2, 4, 5, 7
 
-_MXCSR_DEFAULT, _MXCSR_FLUSH, _MXCSR_FLAGS = 0x1F80, 0x8040, 0x3F
-_FPCR_FLUSH = 1 << 24
-
-
-def float_mode(target: Target, strict_ieee: bool) -> int:
-    """The control register that kernels run under: round to nearest, no traps, and subnormals flushed unless strict."""
-    if is_x86(target):
-        return _MXCSR_DEFAULT | (0 if strict_ieee else _MXCSR_FLUSH)
-    return 0 if strict_ieee else _FPCR_FLUSH
+_MXCSR_FLAGS = 0x3F
 
 
 class SystemBuilder(Builder):

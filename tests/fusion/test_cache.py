@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import fusion
-from fusion.toolchain import cache, fingerprint
-from fusion.toolchain.cache import DiskCache, cached
+from fusion import cache, fingerprint
+from fusion.cache import DiskCache, cached
 
 
 def key(number):

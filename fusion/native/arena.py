@@ -7,21 +7,15 @@ of the pool, so there is no lock to contend for, and none that a fork could leav
 
 from __future__ import annotations
 
-import ctypes
-
 from mlir import ir
 
 from emitters.cpu.passes.scratch import STACK_BYTES
 from emitters.ir.target import Config
 from emitters.values.builder import Value
-from fusion.runtime.system import WORD, SystemBuilder
+from fusion.native.system import WORD, SystemBuilder
+from fusion.runtime.abi import HUGE_ARENA_BYTES, HUGE_BUFFER_BYTES, HUGE_PAGE, OUT_OF_MEMORY, ProgramRecord
 from hlo.dtypes import S32, S64
 
-OUT_OF_MEMORY = -12  # the status of a call that could get no workspace
-
-HUGE_PAGE = 2 << 20
-HUGE_ARENA_BYTES = 1 << 20  # an estimate: from here on, rounding up to huge pages at most doubles an arena
-HUGE_BUFFER_BYTES = 2 * HUGE_PAGE  # the least that holds a whole huge page wherever it starts
 IDLE_WORKSPACES = 32  # a workspace that comes back when this many lie idle is unmapped
 IDLE_BYTES = 256 << 20  # what the idle arenas hold beyond this goes back to the system
 
@@ -36,17 +30,6 @@ _HEADER_BYTES = 128
 
 _GUARD_BYTES = HUGE_PAGE
 _MARGIN_BYTES = _GUARD_BYTES + STACK_BYTES + HUGE_PAGE  # all but the arena, with room to align it
-
-
-class ProgramRecord(ctypes.Structure):
-    """The first argument of `fusion_call`. `huge_bytes` is what `huge_bytes_for` gives."""
-
-    _fields_ = tuple((name, ctypes.c_int64) for name in ("entry", "constants", "float_mode", "huge_bytes"))
-
-
-def huge_bytes_for(arena_bytes: int) -> int:
-    """An arena in whole huge pages, or 0 for a small one, which fits any workspace."""
-    return 0 if arena_bytes < HUGE_ARENA_BYTES else min(-(-arena_bytes // HUGE_PAGE) * HUGE_PAGE, 1 << 62)
 
 
 def emit_arenas(module: ir.Module, config: Config) -> None:
