@@ -27,6 +27,7 @@ from fusion.planning.planner import plan_module
 from fusion.planning.program import Program
 from fusion.planning.steps import Block, Launch
 from fusion.runtime.abi import MAIN
+from fusion.runtime.arrays import argument_shape
 from fusion.runtime.artifact import Artifact, KernelSummary
 from fusion.runtime.executable import Executable
 from fusion.runtime.polymorphic import PolymorphicExecutable
@@ -139,7 +140,10 @@ def compile(source: Any, **options: Any) -> Executable | PolymorphicExecutable:
     try:
         return _compile_source(source, resolved)
     except DynamicShapeError:
-        return PolymorphicExecutable(partial(_compile_source, source, resolved))
+        shape_of = argument_shape
+        if resolved.target == "cuda":
+            from fusion.gpu.cuda.dlpack import argument_shape as shape_of
+        return PolymorphicExecutable(partial(_compile_source, source, resolved), shape_of)
 
 
 @_collector_paused()
@@ -211,10 +215,14 @@ def load(planned: Planned, options: Options) -> Executable:
 
 
 def _executable(artifact: Artifact, options: Options, kernel_text: Callable[[int], str]) -> Executable:
-    if options.target in GPU_TARGET_NAMES:
-        from fusion.gpu.executable import GpuExecutable
+    if options.target == "cuda":
+        from fusion.gpu.cuda.executable import CudaExecutable
 
-        return GpuExecutable(artifact, options, kernel_text)
+        return CudaExecutable(artifact, options, kernel_text)
+    if options.target in GPU_TARGET_NAMES:
+        from fusion.gpu.executable import DescribedExecutable
+
+        return DescribedExecutable(artifact, options, kernel_text)
     return Executable(artifact, options, kernel_text, partial(load_runtime, options))
 
 

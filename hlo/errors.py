@@ -21,3 +21,7 @@ class FusionError(Exception):
 
 class UnsupportedError(FusionError):
     """A valid op or type that has no emitter. Under JAX it follows the `fallback` option."""
+
+
+class DeviceError(FusionError):
+    """A GPU or its driver cannot run the code. Under JAX it never becomes a fallback."""

@@ -3,13 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any
 
 from emitters.gpu.target import ALIGNMENT
 from fusion.gpu.launcher import FORMAT
 from fusion.gpu.outlining import Prototype
-from fusion.planning.program import ARENA_ALIGNMENT, Adopt, Buffer, Call, Copy, Loop, Operation, Space, Switch
+from fusion.planning.program import (
+    ARENA_ALIGNMENT,
+    Adopt,
+    Buffer,
+    Call,
+    Copy,
+    Loop,
+    Operation,
+    Place,
+    Program,
+    Space,
+    Switch,
+)
 from hlo.errors import UnsupportedError
 from hlo.ir import Instruction
 from indexing.rounding import round_up
@@ -20,25 +32,40 @@ if TYPE_CHECKING:
 _ARENA, _CONSTANTS, _TABLE = 0, 1, 2
 
 
+def resident(program: Program) -> Program:
+    """The program for a device: what a CPU keeps on its stack or in its code joins the arena and the constant pool."""
+    arena, pool, places = round_up(program.arena_bytes, ARENA_ALIGNMENT), list(program.pool), dict(program.places)
+    for buffer, place in program.places.items():
+        if place.within is Space.STACK:
+            places[buffer] = Place(Space.ARENA, arena)
+            arena += round_up(buffer.bytes, ARENA_ALIGNMENT)
+        elif place.within is Space.GLOBAL:
+            end = round_up(pool[-1][0] + pool[-1][1].array.nbytes, ARENA_ALIGNMENT) if pool else 0
+            places[buffer] = Place(Space.POOL, end)
+            pool.append((end, program.globals[place.position]))
+    return replace(program, places=places, arena_bytes=arena, pool=tuple(pool), globals=())
+
+
+def launches_of(planned: Planned, prototypes: Sequence[Prototype]) -> dict[Call, tuple[int, list[Buffer]]]:
+    """The number of each call's kernel, and the buffers that the kernel takes."""
+    return {
+        call: (number, [call.arguments[n] for n in prototype.arguments])
+        for number, (kernel, prototype) in enumerate(zip(planned.kernels, prototypes, strict=True))
+        for call in kernel.calls
+    }
+
+
 def describe(planned: Planned, prototypes: Sequence[Prototype]) -> tuple[dict[str, Any], bytes]:
-    """The description and the constants. What a CPU keeps on its stack or in its code joins the arena and the pool."""
-    program, entry, target = planned.program, planned.module.entry, planned.config.target
+    """The description and the constants."""
+    program, entry, target = resident(planned.program), planned.module.entry, planned.config.target
     if site := next(iter(program.foreign_sites), None):
         raise UnsupportedError(f"the custom call {site['target']} cannot run on target {target.name}", site)
-    arena, constants, buffers = round_up(program.arena_bytes, ARENA_ALIGNMENT), bytearray(program.pool_bytes()), []
-    steps = _Steps(planned, prototypes)
-    for buffer, place in program.places.items():
+    constants, buffers, steps = program.pool_bytes(), [], _Steps(planned, prototypes)
+    for place in program.places.values():
         if isinstance(place.within, Buffer):
             found = {"buffer": steps.buffers[place.within], "offset": place.position}
         elif place.within is Space.TABLE:
             found = {"space": _TABLE + place.position, "offset": 0}
-        elif place.within is Space.STACK:
-            found = {"space": _ARENA, "offset": arena}
-            arena += round_up(buffer.bytes, ARENA_ALIGNMENT)
-        elif place.within is Space.GLOBAL:
-            constants += bytes(-len(constants) % ARENA_ALIGNMENT)
-            found = {"space": _CONSTANTS, "offset": len(constants)}
-            constants += program.globals[place.position].array.tobytes()
         else:
             found = {"space": _ARENA if place.within is Space.ARENA else _CONSTANTS, "offset": place.position}
         assert found["offset"] % ALIGNMENT == 0
@@ -50,13 +77,13 @@ def describe(planned: Planned, prototypes: Sequence[Prototype]) -> tuple[dict[st
         "arch": target.cpu,
         "parameters": [*map(_array, entry.parameters)],
         "results": [*map(_array, entry.roots)],
-        "arena_bytes": arena,
+        "arena_bytes": program.arena_bytes,
         "constant_bytes": len(constants),
         "kernels": [*map(asdict, prototypes)],
         "buffers": buffers,
         "operations": steps.of(program.operations),
     }
-    return description, bytes(constants)
+    return description, constants
 
 
 def _array(value: Instruction) -> dict[str, Any]:
@@ -66,9 +93,8 @@ def _array(value: Instruction) -> dict[str, Any]:
 
 class _Steps:
     def __init__(self, planned: Planned, prototypes: Sequence[Prototype]) -> None:
-        self.prototypes = prototypes
         self.buffers = {buffer: number for number, buffer in enumerate(planned.program.places)}
-        self.kernels = {call: number for number, kernel in enumerate(planned.kernels) for call in kernel.calls}
+        self.launches = launches_of(planned, prototypes)
 
     def of(self, operations: Sequence[Operation]) -> list[dict[str, Any]]:
         return [self._step(op) for op in operations if not isinstance(op, Copy | Adopt) or op.target.bytes]
@@ -77,9 +103,8 @@ class _Steps:
         numbers = self.buffers
         match operation:
             case Call():
-                kernel = self.kernels[operation]
-                arguments = [numbers[operation.arguments[n]] for n in self.prototypes[kernel].arguments]
-                return {"do": "launch", "kernel": kernel, "arguments": arguments}
+                kernel, buffers = self.launches[operation]
+                return {"do": "launch", "kernel": kernel, "arguments": [numbers[buffer] for buffer in buffers]}
             case Copy(target, source) | Adopt(target, source):
                 return {"do": "copy", "target": numbers[target], "source": numbers[source], "bytes": target.bytes}
             case Switch(index, branches):
@@ -92,4 +117,5 @@ class _Steps:
             "body": self.of(operation.body),
             "cycles": [[numbers[buffer] for buffer in cycle] for cycle in operation.cycles],
             "restored": sorted([numbers[buffer], buffer.bytes] for buffer in operation.restored),
+            **({} if operation.trips is None else {"trips": operation.trips}),
         }

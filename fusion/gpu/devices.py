@@ -50,6 +50,9 @@ _CHIPS = (
 )
 
 
+OLDEST_CAPABILITY = 80
+
+
 def resolve_gpu(name: str, arch: str | None = None) -> GpuTarget:
     chips = {chip.cpu: chip for chip in _CHIPS if chip.name == name}
     if arch is None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,13 +11,15 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
+from fusion.gpu.description import launches_of, resident
 from fusion.gpu.exits import DeviceCode, generate
-from fusion.gpu.launcher import Cuda, Device, LaunchError, Runner
+from fusion.gpu.launcher import Device, LaunchError, Runner
+from fusion.gpu.sequencing import HostCode, compile_driver
 from fusion.runtime.arrays import allocate, checked_arguments
 from fusion.runtime.artifact import Artifact, KernelSummary
 from fusion.runtime.executable import Executable
 from fusion.runtime.library import ObjectCode
-from hlo.errors import FusionError
+from hlo.errors import DeviceError, FusionError
 
 if TYPE_CHECKING:
     from fusion.compiler import Planned
@@ -24,31 +27,53 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, repr=False)
 class GpuArtifact(Artifact):
-    """It has no code for the host."""
+    """For CUDA, `code` is the driver, and `replay_keys` and `launches` are those of its `HostCode`."""
 
     device_code: DeviceCode
+    replay_keys: tuple[int, ...]
+    launches: float
 
 
 def build_for_gpu(planned: Planned) -> GpuArtifact:
     made, entry = generate(planned), planned.module.entry
+    host = HostCode(ObjectCode((), ()), (), made.description["arena_bytes"], math.inf)
+    if planned.config.target.name == "cuda":
+        host = compile_driver(resident(planned.program), launches_of(planned, made.prototypes))
     return GpuArtifact(
         name=planned.module.name,
         parameters=tuple(value.shape.with_dims(value.dims) for value in entry.parameters),
         results=tuple(value.shape.with_dims(value.dims) for value in entry.roots),
-        code=ObjectCode((), ()),
+        code=host.code,
         constants=made.constants,
-        arena_bytes=made.description["arena_bytes"],
+        arena_bytes=host.arena_bytes,
         scratch_bytes=0,
         kernels=tuple(KernelSummary(k.name, k.plan.emitter, k.plan.work) for k in planned.kernels),
         foreign_sites=(),
         device_code=made,
+        replay_keys=host.keys,
+        launches=host.launches,
     )
 
 
 class GpuExecutable(Executable):
-    """The device is opened on first use. It then holds the module's buffers, so calls take turns."""
+    """The device is opened on first use."""
 
     artifact: GpuArtifact
+
+    def profile(self, reset: bool = False) -> NoReturn:
+        raise FusionError(f"kernels are not profiled on target {self.options.target}")
+
+    @contextmanager
+    def _reported(self) -> Iterator[None]:
+        try:
+            yield
+        except LaunchError as error:
+            raise DeviceError(f"{self.artifact.name} cannot run on {self.options.target}: {error}") from None
+
+
+class DescribedExecutable(GpuExecutable):
+    """It follows the launch description from Python. The device holds the module's buffers, so calls take turns."""
+
     _runner: Runner | None = None
 
     @property
@@ -64,9 +89,6 @@ class GpuExecutable(Executable):
             runner.call(arrays, results)
         return results
 
-    def profile(self, reset: bool = False) -> NoReturn:
-        raise FusionError(f"kernels are not profiled on target {self.options.target}")
-
     def runner(self) -> Runner:
         """For running the module on arguments that stay on the device."""
         with self._loading, self._reported():
@@ -76,17 +98,8 @@ class GpuExecutable(Executable):
                 weakref.finalize(self, self._runner.close).atexit = False
             return self._runner
 
-    @contextmanager
-    def _reported(self) -> Iterator[None]:
-        try:
-            yield
-        except LaunchError as error:
-            raise FusionError(f"{self.artifact.name} cannot run on {self.options.target}: {error}") from None
-
 
 def _open(code: DeviceCode) -> Device:
-    if code.description["target"] == "cuda":
-        return Cuda(code.description, code.code)
     if code.description["target"] == "vulkan":
         from fusion.gpu.vulkan_device import Vulkan
 

@@ -31,6 +31,7 @@ class DeviceCode:
     code: bytes
     description: dict[str, Any]
     constants: bytes
+    prototypes: tuple[Prototype, ...]
     llvm: str = ""
 
 
@@ -43,11 +44,11 @@ def generate(planned: Planned, keep_llvm: bool = False) -> DeviceCode:
             for kernel, own in zip(description["kernels"], spirv.kernels, strict=True):
                 kernel |= own
             needs = {"capabilities": spirv.capabilities, "subgroup": gpu.subgroup}
-            return DeviceCode(spirv.binary, description | needs, constants)
+            return DeviceCode(spirv.binary, description | needs, constants, tuple(prototypes))
         llvm_exits.lower(module, gpu)
         optimized = llvm_exits.optimized(module, gpu)
     text = str(optimized) if keep_llvm else ""
-    return DeviceCode(llvm_exits.assembly(optimized, gpu).encode(), description, constants, text)
+    return DeviceCode(llvm_exits.assembly(optimized, gpu).encode(), description, constants, tuple(prototypes), text)
 
 
 def stages(planned: Planned, wanted: str) -> Iterator[tuple[str, str | bytes]]:

@@ -23,9 +23,9 @@ from typing import Any, Protocol
 
 import numpy as np
 
-FORMAT = 1
+FORMAT = 2  # format 1 is the same without `trips` and `dynamic_bytes`
 DESCRIPTION_MARK, CONSTANTS_MARK = "// launch description: ", "// constants: "
-_PADDING = 64  # an atomic on a narrow element touches the whole word around it
+PADDING = 64  # an atomic on a narrow element touches the whole word around it
 
 
 class LaunchError(Exception):
@@ -54,7 +54,7 @@ class Runner:
         try:
             arrays = description["parameters"] + description["results"]
             for size in (description["arena_bytes"], len(constants), *(array["bytes"] for array in arrays)):
-                self._spaces.append(device.allocate(size + _PADDING))
+                self._spaces.append(device.allocate(size + PADDING))
             if constants:
                 device.upload(self._spaces[1], np.frombuffer(constants, np.uint8))
         except BaseException:
@@ -133,10 +133,12 @@ class Runner:
         """After each iteration, each buffer of a cycle takes the address that the next one had."""
         homes = {buffer: self._address(buffer, outer) for cycle in loop["cycles"] for buffer in cycle}
         rotated = outer | homes
-        while True:
+
+        def proceeds() -> int:
             self._sequence(loop["condition"], rotated)
-            if not self._read(loop["predicate"], rotated, np.uint8):
-                break
+            return self._read(loop["predicate"], rotated, np.uint8)
+
+        for _ in range(loop["trips"]) if "trips" in loop else iter(proceeds, 0):
             self._sequence(loop["body"], rotated)
             rotated |= {cycle[n - 1]: rotated[buffer] for cycle in loop["cycles"] for n, buffer in enumerate(cycle)}
         strays = [(homes[b], rotated[b], size) for b, size in loop["restored"] if homes[b] != rotated[b] and size]
@@ -174,6 +176,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "cuModuleLoadData": (POINTER(c_void_p), c_char_p),
     "cuModuleUnload": (c_void_p,),
     "cuModuleGetFunction": (POINTER(c_void_p), c_void_p, c_char_p),
+    "cuFuncSetAttribute": (c_void_p, c_int, c_int),
     "cuMemAlloc_v2": (POINTER(c_uint64), c_size_t),
     "cuMemFree_v2": (c_uint64,),
     "cuMemcpyHtoD_v2": (c_uint64, c_void_p, c_size_t),
@@ -182,39 +185,49 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "cuLaunchKernel": (c_void_p, *[c_uint] * 7, c_void_p, POINTER(c_void_p), POINTER(c_void_p)),
 }
 _OUT_OF_MEMORY, _NO_DEVICE = 2, 100
-_MOST_THREADS, _MOST_COLUMNS, _MOST_ROWS, _MOST_SHARED_BYTES, _MAJOR, _MINOR = 1, 5, 6, 8, 75, 76
+_MOST_THREADS, _MOST_COLUMNS, _MOST_ROWS, _MAJOR, _MINOR, _MOST_SHARED_BYTES = 1, 5, 6, 75, 76, 97
+_MOST_DYNAMIC_BYTES = 8  # of a function
 
 
 def load_driver() -> Any:
     try:
         return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
     except OSError as error:
-        raise LaunchError(f"there is no CUDA driver: {error}") from None
+        raise LaunchError(f"there is no CUDA driver, so install NVIDIA's or choose another target: {error}") from None
 
 
 class Driver:
-    """The CUDA driver and its first device."""
+    """The CUDA driver and one of its devices. `more` has the signatures of other functions that will be called."""
 
-    def __init__(self) -> None:
+    def __init__(self, ordinal: int = 0, more: dict[str, tuple[Any, ...]] | None = None) -> None:
         self._library, self.device = load_driver(), c_int()
-        try:
-            for name, arguments in _SIGNATURES.items():
-                function = getattr(self._library, name)
-                function.restype, function.argtypes = c_int, arguments
-        except AttributeError as error:
-            raise LaunchError(f"the CUDA driver is too old: {error}") from None
+        for name, arguments in (_SIGNATURES | (more or {})).items():
+            function = self._function(name)
+            function.restype, function.argtypes = c_int, arguments
         self.call("cuInit", 0)
-        self.call("cuDeviceGet", byref(self.device), 0)
+        self.call("cuDeviceGet", byref(self.device), ordinal)
+
+    def _function(self, name: str) -> Any:
+        try:
+            return getattr(self._library, name)
+        except AttributeError:
+            raise LaunchError(f"the CUDA driver is too old to have {name}: update it") from None
+
+    def address(self, name: str) -> int | None:
+        return ctypes.cast(self._function(name), c_void_p).value
 
     def call(self, name: str, *arguments: Any) -> None:
-        status, text = getattr(self._library, name)(*arguments), c_char_p()
+        status = self._function(name)(*arguments)
+        self.check(status, name, f" for {arguments[1]:,} bytes" if name in ("cuMemAlloc_v2", "cuMemAllocAsync") else "")
+
+    def check(self, status: int, name: str, wanted: str = "") -> None:
         if status == _NO_DEVICE:
-            raise LaunchError("there is no CUDA device")
+            raise LaunchError("there is no CUDA device: check nvidia-smi and CUDA_VISIBLE_DEVICES")
         if status == _OUT_OF_MEMORY:
-            wanted = f" for {arguments[1]:,} bytes" if name == "cuMemAlloc_v2" else ""
-            raise LaunchError(f"out of device memory{wanted}")
+            advice = "use smaller arrays, or if JAX holds the card set XLA_PYTHON_CLIENT_PREALLOCATE=false"
+            raise LaunchError(f"out of device memory{wanted}: {advice}")
         if status:
-            self._library.cuGetErrorName(status, byref(text))
+            self._library.cuGetErrorName(status, byref(text := c_char_p()))
             raise LaunchError(f"CUDA's {name} failed with {text.value.decode() if text.value else status}")
 
     def attribute(self, number: int) -> int:
@@ -238,34 +251,72 @@ def check_limits(kernel: dict[str, Any], threads: int, grid: Sequence[int], work
             raise LaunchError(f"{kernel['symbol']} needs {needed:,} {what}, and the device allows {limit:,}")
 
 
-class Cuda:
-    """A `Device` in the primary context, which is current only during each call. All work is on the default stream."""
+class Context:
+    """A device's primary context, which is current only during each call."""
 
-    def __init__(self, description: dict[str, Any], ptx: bytes) -> None:
-        self._driver = driver = Driver()
-        self._kernels, self._context, self._module = description["kernels"], c_void_p(), c_void_p()
+    def __init__(self, ordinal: int = 0, more: dict[str, tuple[Any, ...]] | None = None) -> None:
+        self.driver, self.handle = Driver(ordinal, more), c_void_p()
+        self.driver.call("cuDevicePrimaryCtxRetain", byref(self.handle), self.driver.device)
+
+    def call(self, name: str, *arguments: Any) -> None:
+        self.driver.call("cuCtxPushCurrent_v2", self.handle)
+        try:
+            self.driver.call(name, *arguments)
+        finally:
+            with suppress(LaunchError):  # after a fault this fails too, and would hide the cause
+                self.driver.call("cuCtxPopCurrent_v2", byref(c_void_p()))
+
+    def close(self) -> None:
+        with suppress(LaunchError):
+            if self.handle:
+                self.driver.call("cuDevicePrimaryCtxRelease_v2", self.driver.device)
+        self.handle = c_void_p()
+
+
+class CudaModule:
+    """PTX that the driver has compiled, with the function of each kernel of its description."""
+
+    def __init__(self, context: Context, description: dict[str, Any], ptx: bytes) -> None:
+        self._context, self._handle, driver, kernels = context, c_void_p(), context.driver, description["kernels"]
         if driver.capability < int(description["arch"].removeprefix("sm_")):
             raise LaunchError(f"code for {description['arch']} cannot run on this device, an sm_{driver.capability}")
         threads, *grid, shared = map(driver.attribute, (_MOST_THREADS, _MOST_COLUMNS, _MOST_ROWS, _MOST_SHARED_BYTES))
-        for kernel in self._kernels:
+        for kernel in kernels:
             check_limits(kernel, threads, grid, shared)
-        driver.call("cuDevicePrimaryCtxRetain", byref(self._context), driver.device)
-        self._functions = [c_void_p() for _ in self._kernels]
+        self.functions = [c_void_p() for _ in kernels]
         try:
-            self._call("cuModuleLoadData", byref(self._module), ptx)
-            for function, kernel in zip(self._functions, self._kernels, strict=True):
-                self._call("cuModuleGetFunction", byref(function), self._module, kernel["symbol"].encode())
+            context.call("cuModuleLoadData", byref(self._handle), ptx)
+            for function, kernel in zip(self.functions, kernels, strict=True):
+                context.call("cuModuleGetFunction", byref(function), self._handle, kernel["symbol"].encode())
+                if dynamic_bytes(kernel):
+                    context.call("cuFuncSetAttribute", function, _MOST_DYNAMIC_BYTES, dynamic_bytes(kernel))
         except LaunchError:
             self.close()
             raise
 
-    def _call(self, name: str, *arguments: Any) -> None:
-        self._driver.call("cuCtxPushCurrent_v2", self._context)
+    def close(self) -> None:
+        with suppress(LaunchError):  # after a fault the unload fails, and only a release lets the context start afresh
+            if self._handle:
+                self._context.call("cuModuleUnload", self._handle)
+        self._handle = c_void_p()
+
+
+def dynamic_bytes(kernel: dict[str, Any]) -> int:
+    """The workgroup memory that a launch must ask for."""
+    return kernel.get("dynamic_bytes", 0)
+
+
+class Cuda:
+    """A `Device` on the first card. All work is on the default stream."""
+
+    def __init__(self, description: dict[str, Any], ptx: bytes) -> None:
+        self._kernels, self._context = description["kernels"], Context()
+        self._call = self._context.call
         try:
-            self._driver.call(name, *arguments)
-        finally:
-            with suppress(LaunchError):  # after a fault this fails too, and would hide the cause
-                self._driver.call("cuCtxPopCurrent_v2", byref(c_void_p()))
+            self._module = CudaModule(self._context, description, ptx)
+        except LaunchError:
+            self._context.close()
+            raise
 
     def allocate(self, size: int) -> int:
         address = c_uint64()
@@ -286,22 +337,18 @@ class Cuda:
         self._call("cuMemcpyDtoD_v2", target, source, size)
 
     def launch(self, kernel: int, addresses: Sequence[int]) -> None:
-        grid, threads = self._kernels[kernel]["grid"], self._kernels[kernel]["threads"]
+        own = self._kernels[kernel]
+        sizes = *own["grid"], 1, own["threads"], 1, 1, dynamic_bytes(own)
         values = (c_uint64 * len(addresses))(*addresses)
         pointers = (c_void_p * len(addresses))(*(ctypes.addressof(values) + 8 * n for n in range(len(addresses))))
-        self._call("cuLaunchKernel", self._functions[kernel], *grid, 1, threads, 1, 1, 0, None, pointers, None)
+        self._call("cuLaunchKernel", self._module.functions[kernel], *sizes, None, pointers, None)
 
     def wait(self) -> None:
         self._call("cuCtxSynchronize")
 
     def close(self) -> None:
-        with suppress(LaunchError):
-            if self._module:
-                self._call("cuModuleUnload", self._module)
-        with suppress(LaunchError):  # after a fault the unload fails, and only a release lets the context start afresh
-            if self._context:
-                self._driver.call("cuDevicePrimaryCtxRelease_v2", self._driver.device)
-        self._module, self._context = c_void_p(), c_void_p()
+        self._module.close()
+        self._context.close()
 
 
 def with_description(code: str, description: dict[str, Any], constants: bytes) -> str:
@@ -320,8 +367,8 @@ def load(path: str | Path) -> Runner:
         raise LaunchError(f"cannot read {path}: {error.strerror}") from None
     except (ValueError, KeyError, TypeError):
         raise LaunchError(f"{path} does not end with a launch description") from None
-    if usable != (FORMAT, "cuda", len(constants)):
-        raise LaunchError(f"{path} is not whole, or is not PTX with a launch description of format {FORMAT}")
+    if usable not in ((number, "cuda", len(constants)) for number in (1, FORMAT)):
+        raise LaunchError(f"{path} is not whole, or is not PTX with a launch description of format 1 or {FORMAT}")
     return Runner(description, constants, Cuda(description, code.encode()))
 
 

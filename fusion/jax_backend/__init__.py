@@ -1,10 +1,12 @@
-"""The JAX backend: a stock CPU client whose modules are rewritten into calls of our own code.
+"""The JAX backend: a stock CPU or CUDA client whose modules are rewritten into calls of our own code.
 
 JAX imports this package in every process, so the compiler is not imported until the first compile for that client.
 """
 
 from __future__ import annotations
 
+import os
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from hlo.errors import FusionError
@@ -30,18 +32,30 @@ def _make_client() -> Any:
 
     if complaint := private.version_complaint(jax.__version__):
         raise FusionError(complaint)
+    on_cuda = os.environ.get("FUSION_TARGET") == "cuda"  # `Options` would import the compiler
+    if on_cuda:
+        from fusion.jax_backend.cuda.client import make_client
+    client = make_client() if on_cuda else _make_cpu_client()
+    private.intercept_compiles(client, partial(_compile, on_cuda=on_cuda))
+    return client
+
+
+def _make_cpu_client() -> Any:
+    import jax
+
+    from fusion.jax_backend import private
+
     started, requested = private.started_backends(), private.requested_platforms()
     # Each client of a cluster announces itself under the name "cpu", so a process can only have one.
     if jax.distributed.is_initialized() and ("cpu" in started or "cpu" in requested):
         raise FusionError("under jax.distributed it cannot run beside the cpu backend: set JAX_PLATFORMS=fusion")
     client = private.make_cpu_client()
-    private.intercept_compiles(client, _compile)
     if requested and "cpu" not in requested:
         started["cpu"] = client  # callbacks and DLPack look for a backend of that name
     return client
 
 
-def _compile(request: Request) -> Any:
+def _compile(request: Request, on_cuda: bool) -> Any:
     from fusion.jax_backend.compiling import compile_request
 
-    return compile_request(request)
+    return compile_request(request, on_cuda)

@@ -8,12 +8,15 @@ from __future__ import annotations
 import ctypes
 from typing import Any
 
+from fusion.runtime.records import record
+
 API_VERSION = 0 | 1 << 32  # major and minor: the oldest, which every supported jaxlib accepts
 METADATA_EXTENSION = 1
 BUFFER = 1
 ARRAY, DICTIONARY, SCALAR, STRING = 1, 2, 3, 4
 INSTANTIATE, EXECUTE = 0, 3
-NOT_FOUND, RESOURCE_EXHAUSTED = 5, 8
+NOT_FOUND, RESOURCE_EXHAUSTED, INTERNAL = 5, 8, 13
+COMMAND_BUFFER_COMPATIBLE = 1
 TOKEN = 17
 DATA_TYPES = {
     "pred": 1, "s8": 2, "s16": 3, "s32": 4, "s64": 5, "u8": 6, "u16": 7, "u32": 8, "u64": 9,
@@ -23,30 +26,21 @@ DATA_TYPES = {
 }  # fmt: skip
 
 
-def _record(name: str, members: str, /, **nested: Any) -> Any:
-    """A C struct. A member is 64 bits wide unless it is written `name:32` or its type is in `nested`."""
-    fields = []
-    for member in members.split():
-        member, _, bits = member.partition(":")
-        fields.append((member, nested.get(member, ctypes.c_int32 if bits else ctypes.c_int64)))
-    return type(name, (ctypes.Structure,), {"_fields_": fields})
-
-
 def _extensible(name: str, members: str, /, **nested: Any) -> Any:
-    return _record(name, "struct_size extension " + members, **nested)
+    return record(name, "struct_size extension " + members, **nested)
 
 
-def sized(record: Any, **members: Any) -> Any:
+def sized(kind: Any, **members: Any) -> Any:
     """An instance of one of XLA's structs, which all start with their own size."""
-    return record(struct_size=ctypes.sizeof(record), **members)
+    return kind(struct_size=ctypes.sizeof(kind), **members)
 
 
-Extension = _record("Extension", "struct_size type:32 next metadata")
+Extension = record("Extension", "struct_size type:32 next metadata")
 Version = _extensible("Version", "numbers")
-Metadata = _record("Metadata", "struct_size version traits:32 state_type", version=Version)
-Span = _record("Span", "data size")
-Scalar = _record("Scalar", "dtype:32 value")
-Array = _record("Array", "dtype:32 size data")
+Metadata = record("Metadata", "struct_size version traits:32 state_type", version=Version)
+Span = record("Span", "data size")
+Scalar = record("Scalar", "dtype:32 value")
+Array = record("Array", "dtype:32 size data")
 Buffer = _extensible("Buffer", "dtype:32 data rank dims")
 Buffers = _extensible("Buffers", "size types items")
 Attributes = _extensible("Attributes", "size types names items")
@@ -61,32 +55,34 @@ Api = _extensible(
     "Api",
     "version internal error_create error_message error_destroy handler_register stream_get type_register context_get "
     "state_set state_get memory_allocate memory_free pool_schedule pool_threads "
-    "future_create future_set_available future_set_error",
+    "future_create future_set_available future_set_error run_id_get ordinal_get",
     version=Version,
 )
 ErrorArguments = _extensible("ErrorArguments", "message code:32")
 StateArguments = _extensible("StateArguments", "context stage:32 type state")
 ContextArguments = _extensible("ContextArguments", "context type data")
+StreamArguments = _extensible("StreamArguments", "context stream")
+OrdinalArguments = _extensible("OrdinalArguments", "context ordinal:32")
 FutureArguments = _extensible("FutureArguments", "future error")
 TypeInfo = _extensible("TypeInfo", "deleter")
 TypeArguments = _extensible("TypeArguments", "name type info", name=Span)
 
 # What the glue needs of this process. `site_api` is `api` with futures that the glue can wait for, and `python_api` is
 # `api` for jaxlib's handler of Python callbacks, whose context is a `Callbacks`.
-Process = _record(
+Process = record(
     "Process",
     "api site_api python_api state_type programs hook sweep_pending sweep add_pending_call fusion_call "
-    "advise_huge_pages unknown_program out_of_memory",
+    "advise_huge_pages unknown_program out_of_memory device_failed",
 )
 # One compiled segment. `users` counts the XLA executables that call it. `fresh` lists `Fresh` records.
-Program = _record("Program", "next key users executable arguments results sites fresh_count fresh")
-Fresh = _record("Fresh", "slot bytes")
+Program = record("Program", "next key users executable arguments results sites fresh_count fresh")
+Fresh = record("Fresh", "slot bytes")
 # A foreign site: an FFI `handler`, with a model of its frame and `count` operands. A Python site has `callbacks`.
-Site = _record("Site", "callbacks handler frame count operands")
+Site = record("Site", "callbacks handler frame count operands")
 # XLA's `FfiLoadedHostCallbacks`, an array of Python callables.
-Callbacks = _record("Callbacks", "items count")
+Callbacks = record("Callbacks", "items count")
 # `slot` is a place in the driver's table, or -1 for a token. An operand that a result overwrites is first copied there.
-Operand = _record("Operand", "buffer slot copy_from copy_bytes", buffer=Buffer)
+Operand = record("Operand", "buffer slot copy_from copy_bytes", buffer=Buffer)
 # The driver's `host` argument.
-Host = _record("Host", "hook frame program error")
-Future = _record("Future", "ready error")
+Host = record("Host", "hook frame program error")
+Future = record("Future", "ready error")

@@ -1,4 +1,4 @@
-"""This process's one FFI target, and the compiled programs that XLA's executables reach through it.
+"""This process's FFI targets, and the compiled programs that XLA's executables reach through them.
 
 A custom call names its program by a key. XLA holds the program as the call's FFI state, so the program lives exactly
 as long as some executable that calls it, including one that JAX has dropped while it still runs.
@@ -33,6 +33,7 @@ _MESSAGES = {
     "unknown_program": b"this executable calls hlo-fusion code that is not loaded in this process. "
     b"Save and load it with jax.experimental.serialize_executable, or compile it again.",
     "out_of_memory": b"hlo-fusion could not allocate the memory for a call",
+    "device_failed": b"hlo-fusion could not run its kernels: CUDA failed with ",
 }
 _Unary = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)
 
@@ -55,11 +56,16 @@ class Lease:
 
 
 class Bridge:
+    """For the CPU client. `targets` has the name of each custom call, and the function of the glue that executes it."""
+
+    platform = "cpu"
+    targets: tuple[tuple[str, str], ...] = ((TARGET, "execute"),)
+    glue_code = staticmethod(glue_code)
+
     def __init__(self) -> None:
-        load_runtime()
         config = Config(resolve_target("host"))
         self._library = Library(
-            cached(Options.resolve().cache_dir, lambda: ("glue", config), lambda: glue_code(config))
+            cached(Options.resolve().cache_dir, lambda: ("glue", self.platform, config), lambda: self.glue_code(config))
         )
         self._retain, self._release = (_Unary(self._address(name)) for name in ("retain", "release"))
         self._process = abi.Process()
@@ -71,6 +77,7 @@ class Bridge:
         self._sweeper = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)(self._sweep_when_idle)
         self._fill_process_record()
         self._register()
+        self._serve_host_programs()
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))  # XLA calls the deleter even after Python has shut down
         atexit.register(self._stop_sweeping)
         os.register_at_fork(after_in_child=self._reset_lock)
@@ -82,28 +89,33 @@ class Bridge:
         process = self._process
         for name, message in _MESSAGES.items():
             setattr(process, name, function_address(ctypes.c_char_p(message)))
-        process.hook = self._address("hook")
         process.sweep = function_address(self._sweeper)
         process.add_pending_call = function_address(ctypes.pythonapi.Py_AddPendingCall)
-        process.fusion_call = native.address("fusion_call")
-        process.advise_huge_pages = native.address("fusion_advise_huge_pages")
 
     def _register(self) -> None:
-        stages = {stage: jax.ffi.pycapsule(self._address(stage)) for stage in ("instantiate", "execute")}
-        jax.ffi.register_ffi_target(TARGET, stages, platform="cpu")
+        for target, execute in self.targets:
+            stages = {"instantiate": self._address("instantiate"), "execute": self._address(execute)}
+            capsules = {stage: jax.ffi.pycapsule(address) for stage, address in stages.items()}
+            jax.ffi.register_ffi_target(target, capsules, platform=self.platform)
         if not self._process.api:  # the query for metadata would have told us
-            raise FusionError("XLA did not take hlo-fusion's custom call: JAX has no CPU client")
+            raise FusionError(f"XLA did not take hlo-fusion's custom call: JAX has no {self.platform} client")
         api = abi.Api.from_address(self._process.api)
         self._state_info = abi.sized(abi.TypeInfo, deleter=self._address("release"))
-        name = ctypes.create_string_buffer(TARGET.encode())
+        name = ctypes.create_string_buffer(self.targets[0][0].encode())
         arguments = abi.sized(
             abi.TypeArguments,
-            name=abi.Span(ctypes.addressof(name), len(TARGET)),
+            name=abi.Span(ctypes.addressof(name), len(name.value)),
             type=ctypes.addressof(self._process) + abi.Process.state_type.offset,
             info=ctypes.addressof(self._state_info),
         )
         if _Unary(api.type_register)(ctypes.addressof(arguments)):
             raise FusionError("XLA refused to register the state of hlo-fusion's custom call")
+
+    def _serve_host_programs(self) -> None:
+        load_runtime()
+        self._process.hook = self._address("hook")
+        self._process.fusion_call = native.address("fusion_call")
+        self._process.advise_huge_pages = native.address("fusion_advise_huge_pages")
         self._process.site_api = self._api_with(
             future_create="future_create", future_set_available="future_done", future_set_error="future_failed"
         )
@@ -174,12 +186,17 @@ class Bridge:
 
 
 _creation = threading.Lock()
-_instances: list[Bridge] = []
+_instances: dict[type[Bridge], Bridge] = {}
 
 
-def bridge() -> Bridge:
-    """The only one, since XLA registers a target just once."""
+def bridge(kind: type[Bridge] = Bridge) -> Bridge:
+    """The only one of its kind, since XLA registers a target just once."""
     with _creation:
-        if not _instances:
-            _instances.append(Bridge())
-        return _instances[0]
+        if kind not in _instances:
+            _instances[kind] = kind()
+        return _instances[kind]
+
+
+def bridge_of(target: str) -> Bridge:
+    """The one that registered a custom call."""
+    return next(each for each in _instances.values() if target in dict(each.targets))

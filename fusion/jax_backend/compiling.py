@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +16,7 @@ from fusion.jax_backend.bridge import bridge
 from fusion.jax_backend.partitioning import partition
 from fusion.jax_backend.placement import Leftover, Placement
 from fusion.jax_backend.private import Request
-from fusion.jax_backend.programs import Program, compile_program, new_key
+from fusion.jax_backend.programs import Part, Program, compile_program, new_key
 from fusion.jax_backend.regions import Segment, Splitter
 from fusion.jax_backend.stablehlo import (
     attributes_of,
@@ -30,18 +31,8 @@ from fusion.jax_backend.stablehlo import (
 from fusion.options import Options
 from fusion.runtime.background import in_background
 from fusion.targets import GPU_TARGET_NAMES, check_runnable, resolve_target
-from hlo.errors import FusionError, UnsupportedError
-from hlo.ir import Module
+from hlo.errors import DeviceError, FusionError, UnsupportedError
 from hlo.read.lowering import run_passes
-
-
-@dataclass(frozen=True)
-class Part:
-    """An imported segment, and the key that its custom call names."""
-
-    key: int
-    module: Module
-    donated: dict[int, int]
 
 
 @dataclass(frozen=True)
@@ -51,15 +42,15 @@ class Outcome:
     leftovers: list[Leftover]
 
 
-def compile_request(request: Request) -> Any:
+def compile_request(request: Request, on_cuda: bool) -> Any:
     start, options = time.perf_counter(), Options.resolve(strict_ieee=request.keeps_subnormals or None)
-    if options.target in GPU_TARGET_NAMES:
-        raise FusionError(f"under JAX the target must be a CPU, but FUSION_TARGET is {options.target}")
-    check_runnable(resolve_target(options.target, options.arch))
+    _check_target(options, on_cuda)
     with request.module.context, ir.Location.unknown():
         name = request.module.operation.attributes["sym_name"].value
         try:
             outcome = _compile(request, options)
+        except DeviceError:
+            raise
         except Exception as error:  # one of our limits or faults, which must not stop a program that XLA can run
             check_names(options.config())
             reason = str(error) if isinstance(error, FusionError) else f"{type(error).__name__}: {error}"
@@ -69,6 +60,19 @@ def compile_request(request: Request) -> Any:
     if options.log:
         report.log(name, outcome.programs, outcome.leftovers, time.perf_counter() - start)
     return executable
+
+
+def _check_target(options: Options, on_cuda: bool) -> None:
+    if options.target in GPU_TARGET_NAMES and options.target != "cuda":
+        raise FusionError(f"under JAX the target must be a CPU or cuda, but FUSION_TARGET is {options.target}")
+    if (options.target == "cuda") != on_cuda:
+        raise FusionError(
+            f"the backend was started for {'cuda' if on_cuda else 'a CPU'}, but FUSION_TARGET is now {options.target}: "
+            "set it before the backend is first used"
+        )
+    target = resolve_target(options.target, options.arch)
+    if not on_cuda:
+        check_runnable(target)
 
 
 def _compile(request: Request, options: Options) -> Outcome:
@@ -81,12 +85,17 @@ def _compile(request: Request, options: Options) -> Outcome:
 
 def _place_and_compile(request: Request, module: Any, options: Options) -> Outcome:
     """Try again for as long as each failure teaches that more ops must stay with XLA."""
-    placement = Placement(sharding.has_peers(module))
+    kind, compile_and_load = Placement, _compile_both
+    if options.target == "cuda":
+        from fusion.jax_backend.cuda.placement import CudaPlacement as kind
+        from fusion.jax_backend.cuda.programs import compile_and_load
+    placement = kind(module, sharding.has_peers(module))
     while True:
         known = len(placement.leftovers)
         try:
             if rewritten := _rewrite(module, placement, request.spans_processes):
-                return _compile_both(request, *rewritten, options, list(dict.fromkeys(placement.leftovers.values())))
+                executable, programs = compile_and_load(request, *rewritten, options) if rewritten[1] else (None, [])
+                return Outcome(executable, programs, list(dict.fromkeys(placement.leftovers.values())))
         except UnsupportedError as error:
             known = len(placement.leftovers)
             placement.blame(module, error)
@@ -100,9 +109,11 @@ def _rewrite(module: Any, placement: Placement, shared: bool) -> tuple[Any, list
     """The module for XLA and the parts for us, or None if more ops turned out to need XLA."""
     if placement.splits:
         source = result = stablehlo.copy_module(module)
+        placement.before_splitting(result)
         main, splitter = functions(result)["main"], Splitter(result, placement.stays)
         reuse = {number: body_of(main).arguments[argument] for number, argument in _donations(main).items()}
         sharding.split_local_code(result, splitter, reuse)
+        placement.after_splitting(result)
         segments = splitter.segments
     else:
         source, (result, segments) = module, _whole_of_main(module)
@@ -118,23 +129,19 @@ def _rewrite(module: Any, placement: Placement, shared: bool) -> tuple[Any, list
             if name != "main":
                 function.attributes["sym_visibility"] = ir.StringAttr.get("private")
         run_passes(result.operation, "symbol-dce")
-    if parts and not sharding.has_peers(module) and not _is_short(result, parts):  # with peers no call is inline
-        long_calls.add_flops_to_count(functions(result)["main"], parts[0].key)
     return result, parts
 
 
-def _is_short(module: Any, parts: list[Part]) -> bool:
+def _is_short(module: Any, parts: Sequence[Part]) -> bool:
     if any(op.name == "stablehlo.while" for op in nested_ops(module.operation)):
         return False
     return sum(long_calls.nanoseconds(part.module.entry, part.donated) for part in parts) < long_calls.SHORT_NANOSECONDS
 
 
-def _compile_both(
-    request: Request, module: Any, parts: list[Part], options: Options, leftovers: list[Leftover]
-) -> Outcome:
+def _compile_both(request: Request, module: Any, parts: Sequence[Part], options: Options) -> tuple[Any, list[Program]]:
     """XLA needs only the keys, and takes several milliseconds for the least of modules, so it works alongside."""
-    if not parts:
-        return Outcome(None, [], leftovers)
+    if not sharding.has_peers(module) and not _is_short(module, parts):  # with peers no call is inline
+        long_calls.add_flops_to_count(functions(module)["main"], parts[0].key)
     leases = [bridge().reserve(part.key) for part in parts]
     executable = in_background(lambda: request.compile(module), "hlo-fusion XLA compile")
     try:
@@ -144,7 +151,7 @@ def _compile_both(
     finally:
         executable.exception()  # XLA must be done with the MLIR context before anyone else touches it
     del leases  # the executable now holds the programs
-    return Outcome(executable.result(), programs, leftovers)
+    return executable.result(), programs
 
 
 def _whole_of_main(module: Any) -> tuple[Any, list[Segment]]:

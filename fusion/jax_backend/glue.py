@@ -10,7 +10,7 @@ from mlir import ir
 from emitters.ir.target import Config
 from emitters.values.builder import Value, new_context
 from fusion.jax_backend import abi
-from fusion.jax_backend.structs import Struct
+from fusion.native.structs import Struct
 from fusion.native.system import ACQUIRE, RELEASE, WORD, SystemBuilder
 from fusion.runtime.library import ObjectCode
 from fusion.toolchain import compile_objects
@@ -23,13 +23,22 @@ def glue_code(config: Config) -> ObjectCode:
     """Functions named `glue_...`. The first to call is `glue_start`, with the address of an `abi.Process`."""
     with new_context(), ir.Location.unknown():
         module = ir.Module.create()
-        api = (_future_create, _future_done, _future_failed, _callbacks_get, _no_state)
-        for define in (_start, _instantiate, _retain, _release, _execute, *api):
-            b = SystemBuilder(module, "glue" + define.__name__, 1, config, S64, public=True)
-            b.finish(define(b, *b.words).raw)
+        define_lifetimes(module, config)
+        _define(module, config, _execute, _future_create, _future_done, _future_failed, _callbacks_get, _no_state)
         b = SystemBuilder(module, "glue_hook", 3, config, S32, public=True)
         b.finish(_hook(b, *b.words).raw)
         return compile_objects([module], config)
+
+
+def define_lifetimes(module: ir.Module, config: Config) -> None:
+    """The functions through which XLA's executables find and hold their programs, on any platform."""
+    _define(module, config, _start, _instantiate, _retain, _release)
+
+
+def _define(module: ir.Module, config: Config, *functions: Callable[[SystemBuilder, Value], Value]) -> None:
+    for function in functions:
+        b = SystemBuilder(module, "glue" + function.__name__, 1, config, S64, public=True)
+        b.finish(function(b, *b.words).raw)
 
 
 def _process(b: SystemBuilder) -> Struct:
@@ -41,7 +50,7 @@ def _start(b: SystemBuilder, process: Value) -> Value:
     return b.word(0)
 
 
-def _choose(b: SystemBuilder, condition: Value, then: Callable[[], Value], otherwise: Callable[[], Value]) -> Value:
+def choose(b: SystemBuilder, condition: Value, then: Callable[[], Value], otherwise: Callable[[], Value]) -> Value:
     return b.branch(condition, [b.word(0)], lambda: [then()], lambda: [otherwise()])[0]
 
 
@@ -53,24 +62,32 @@ def _call_xla(b: SystemBuilder, function: str, arguments: Struct) -> Value:
     return b.call_address(_process(b).follow("api", abi.Api)[function], arguments.address, result=S64)
 
 
-def _error(b: SystemBuilder, message: str, code: int) -> Value:
-    """A new `XLA_FFI_Error` with one of the process record's messages."""
-    return _call_xla(b, "error_create", Struct.local(b, abi.ErrorArguments, message=_process(b)[message], code=code))
+def message(b: SystemBuilder, name: str) -> Value:
+    return _process(b)[name]
 
 
-def _handler(b: SystemBuilder, frame: Struct, body: Callable[[], Value]) -> Value:
+def new_error(b: SystemBuilder, text: Value, code: int) -> Value:
+    """An `XLA_FFI_Error`, which holds a copy of the text."""
+    return _call_xla(b, "error_create", Struct.local(b, abi.ErrorArguments, message=text, code=code))
+
+
+def _error(b: SystemBuilder, name: str, code: int) -> Value:
+    return new_error(b, message(b, name), code)
+
+
+def _handler(b: SystemBuilder, frame: Struct, body: Callable[[], Value], traits: int = 0) -> Value:
     """Answer XLA's query for metadata, which it makes as a handler is registered, or else run `body`."""
     extension = frame.follow("extension", abi.Extension)
 
     def describe() -> Value:
         metadata = extension.follow("metadata", abi.Metadata)
         metadata.part("version").set(struct_size=ctypes.sizeof(abi.Version), extension=0, numbers=abi.API_VERSION)
-        metadata.set(traits=0)
+        metadata.set(traits=traits)
         _process(b).set(api=frame["api"])
         return b.word(0)
 
-    kind = _choose(b, extension.address.ne(0), lambda: extension["type"], lambda: b.word(0))
-    return _choose(b, kind.eq(abi.METADATA_EXTENSION), describe, body)
+    kind = choose(b, extension.address.ne(0), lambda: extension["type"], lambda: b.word(0))
+    return choose(b, kind.eq(abi.METADATA_EXTENSION), describe, body)
 
 
 def _state(b: SystemBuilder, frame: Struct, state: Value | int) -> Struct:
@@ -87,7 +104,7 @@ def _instantiate(b: SystemBuilder, address: Value) -> Value:
 
         def passes_over(carried: list[Value]) -> Value:
             node = Struct(b, abi.Program, carried[0])
-            return _choose(b, node.address.ne(0), lambda: node["key"], lambda: key).ne(key)
+            return choose(b, node.address.ne(0), lambda: node["key"], lambda: key).ne(key)
 
         first = _process(b)["programs"]
         (found,) = b.while_([first], passes_over, lambda carried: [Struct(b, abi.Program, carried[0])["next"]])
@@ -96,7 +113,7 @@ def _instantiate(b: SystemBuilder, address: Value) -> Value:
             _retain(b, found)
             return _call_xla(b, "state_set", _state(b, frame, found))
 
-        return _choose(b, found.ne(0), attach, lambda: _error(b, "unknown_program", abi.NOT_FOUND))
+        return choose(b, found.ne(0), attach, lambda: _error(b, "unknown_program", abi.NOT_FOUND))
 
     return _handler(b, frame, link)
 
@@ -116,37 +133,50 @@ def _release(b: SystemBuilder, program: Value) -> Value:
     return b.word(0)
 
 
-def _execute(b: SystemBuilder, address: Value) -> Value:
+def with_program(
+    b: SystemBuilder, address: Value, run: Callable[[SystemBuilder, Struct, Struct], Value], traits: int = 0
+) -> Value:
+    """The body of a handler for the execute stage. `run` gets the frame and the call's program."""
     frame = Struct(b, abi.Frame, address)
-
-    def run(program: Struct) -> Value:
-        process = _process(b)
-        host = Struct.local(b, abi.Host, hook=process["hook"], frame=address, program=program.address, error=0)
-        table = b.stack((program["arguments"] + program["results"]) * WORD)
-        for side, start in (("arguments", table), ("results", table + program["arguments"] * WORD)):
-            buffers = frame.part(side)["items"]
-            with b.count(0, program[side]) as number:  # any tokens and spare results come last
-                b.store(start + number * WORD, Struct(b, abi.Buffer, _item(b, buffers, number))["data"])
-        with b.count(0, program["fresh_count"]) as number:
-            fresh = program.follow("fresh", abi.Fresh, number)
-            b.call_address(process["advise_huge_pages"], _item(b, table, fresh["slot"]), fresh["bytes"])
-        status = b.call_address(process["fusion_call"], program["executable"], table, host.address, result=S32)
-        no_arena = status.ne(0) & host["error"].eq(0)
-        return _choose(b, no_arena, lambda: _error(b, "out_of_memory", abi.RESOURCE_EXHAUSTED), lambda: host["error"])
 
     def fetch_and_run() -> Value:
         state = _state(b, frame, 0)
         error = _call_xla(b, "state_get", state)
-        return _choose(b, error.ne(0), lambda: error, lambda: run(state.follow("state", abi.Program)))
+        return choose(b, error.ne(0), lambda: error, lambda: run(b, frame, state.follow("state", abi.Program)))
 
-    return _handler(b, frame, fetch_and_run)
+    return _handler(b, frame, fetch_and_run, traits)
+
+
+def buffer_table(b: SystemBuilder, frame: Struct, program: Struct) -> Value:
+    """The driver's table, on the stack."""
+    table = b.stack((program["arguments"] + program["results"]) * WORD)
+    for side, start in (("arguments", table), ("results", table + program["arguments"] * WORD)):
+        buffers = frame.part(side)["items"]
+        with b.count(0, program[side]) as number:  # any tokens and spare results come last
+            b.store(start + number * WORD, Struct(b, abi.Buffer, _item(b, buffers, number))["data"])
+    return table
+
+
+def _execute(b: SystemBuilder, address: Value) -> Value:
+    return with_program(b, address, _run)
+
+
+def _run(b: SystemBuilder, frame: Struct, program: Struct) -> Value:
+    process, table = _process(b), buffer_table(b, frame, program)
+    host = Struct.local(b, abi.Host, hook=process["hook"], frame=frame.address, program=program.address, error=0)
+    with b.count(0, program["fresh_count"]) as number:
+        fresh = program.follow("fresh", abi.Fresh, number)
+        b.call_address(process["advise_huge_pages"], _item(b, table, fresh["slot"]), fresh["bytes"])
+    status = b.call_address(process["fusion_call"], program["executable"], table, host.address, result=S32)
+    no_arena = status.ne(0) & host["error"].eq(0)
+    return choose(b, no_arena, lambda: _error(b, "out_of_memory", abi.RESOURCE_EXHAUSTED), lambda: host["error"])
 
 
 def _hook(b: SystemBuilder, address: Value, number: Value, table: Value) -> Value:
     """What the driver calls at a foreign site. Only the low half of `number` is passed."""
     host = Struct(b, abi.Host, address)
     site = host.follow("program", abi.Program).follow("sites", abi.Site, number.to(S32).to(S64))
-    error = _choose(
+    error = choose(
         b, site["callbacks"].ne(0), lambda: _call_python(b, site, table), lambda: _call_handler(b, host, site, table)
     )
     host.set(error=error)
@@ -198,7 +228,7 @@ def _call_handler(b: SystemBuilder, host: Struct, site: Struct, table: Value) ->
     frame.part("results").set(items=pointers + frame.part("arguments")["size"] * WORD)
     error = b.call_address(site["handler"], frame.address, result=S64)
     future = frame.follow("future", abi.Future)
-    return _choose(b, future.address.ne(0) & error.eq(0), lambda: _await(b, future), lambda: error)
+    return choose(b, future.address.ne(0) & error.eq(0), lambda: _await(b, future), lambda: error)
 
 
 def _await(b: SystemBuilder, future: Struct) -> Value:
@@ -215,7 +245,7 @@ def _await(b: SystemBuilder, future: Struct) -> Value:
 def _future_create(b: SystemBuilder, address: Value) -> Value:
     future = b.call("calloc", 1, ctypes.sizeof(abi.Future), result=S64)
     Struct(b, abi.FutureArguments, address).set(future=future)
-    return _choose(b, future.eq(0), lambda: _error(b, "out_of_memory", abi.RESOURCE_EXHAUSTED), lambda: b.word(0))
+    return choose(b, future.eq(0), lambda: _error(b, "out_of_memory", abi.RESOURCE_EXHAUSTED), lambda: b.word(0))
 
 
 def _future_done(b: SystemBuilder, address: Value) -> Value:

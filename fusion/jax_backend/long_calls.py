@@ -14,10 +14,9 @@ import numpy as np
 from jaxlib.mlir import ir
 
 from fusion.jax_backend import stablehlo
-from hlo import ops
 from hlo.ir import Computation, Instruction
 from hlo.opcodes import OPCODES
-from hlo.passes.simplify.induction import analyze_induction
+from hlo.passes.simplify.induction import constant_trips
 
 # From here on the two switches of thread, some 20 us, are lost in the noise of a call.
 SHORT_NANOSECONDS = 500_000
@@ -49,16 +48,11 @@ def nanoseconds(entry: Computation, donated: Collection[int]) -> float:
 def _time(op: Instruction, of_callees: dict[Computation, float]) -> float:
     inside = [of_callees[inner] for inner in op.computations()]
     if op.opcode == "while":
-        trips = analyze_induction(op, _bounds).trips
+        trips = constant_trips(op)
         return math.inf if trips is None else (trips + 1) * (_PER_OP + sum(inside))
     if math.inf in inside or (op.kind == "control" and op.opcode != "custom_call"):
         return max(inside, default=0)
     return 0 if op.kind == "source" else _PER_OP + _own_time(op)
-
-
-def _bounds(value: Instruction) -> tuple[int, int]:
-    constant = ops.splat_value(value)
-    return value.dtype.integer_range if constant is None else (int(constant), int(constant))
 
 
 def _own_time(op: Instruction) -> float:

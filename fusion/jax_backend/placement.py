@@ -37,7 +37,7 @@ class Leftover:
 class Placement:
     """Starts out hopeful, and learns from each refusal. Ops of the same name and types share their fate."""
 
-    def __init__(self, has_peers: bool) -> None:
+    def __init__(self, module: Any, has_peers: bool) -> None:
         self.leftovers: dict[Hashable, Leftover] = {}
         self._has_peers = has_peers
         self._names: set[str] = set()
@@ -48,7 +48,7 @@ class Placement:
         return op.name in self._names and _signature(op) in self.leftovers
 
     def _leave(self, op: Any, reason: str, foreign: bool) -> None:
-        name = op.attributes["call_target_name"].value if op.name == CUSTOM_CALL else op.name
+        name = kind_of(op)
         self._names.add(op.name)
         self.leftovers.setdefault(_signature(op), Leftover(name, reason, foreign))
 
@@ -57,6 +57,18 @@ class Placement:
         """Whether XLA runs ops of its own between our calls."""
         return self._has_peers or bool(self.leftovers)
 
+    def before_splitting(self, module: Any) -> None:
+        """A chance to prepare the copy that is about to be cut, and to mark its ops."""
+
+    def after_splitting(self, module: Any) -> None:
+        """And to take the marks off."""
+
+    def _site(self, op: Any, splits: bool) -> Hashable | None:
+        """What the compiled program knows a custom call by, or None if it must stay with XLA."""
+        call = describe_call(op)
+        # XLA may run the calls of a split module on its thread pool, where ours must not wait for that pool.
+        return None if call and splits and call.may_await_threads else call
+
     def import_function(self, module: Any, function: str) -> Module | None:
         """The function, or None if it has ops that must stay with XLA. Those are noted."""
         splits = self.splits
@@ -64,10 +76,8 @@ class Placement:
         lone_collectives: list[Any] = []
 
         def foreign(op: Any) -> Hashable | None:
-            call = describe_call(op) if op.name == CUSTOM_CALL else None
-            # XLA may run the calls of a split module on its thread pool, where ours must not wait for that pool.
-            if call and not (splits and call.may_await_threads):
-                return call
+            if op.name == CUSTOM_CALL and (site := self._site(op, splits)):
+                return site
             if op.name in _COLLECTIVES:  # with no peers, the importer knows what most of them come to
                 lone_collectives.append(op)
                 return None
@@ -103,9 +113,14 @@ class Placement:
             self._leave(op, str(error), foreign=False)
 
 
+def kind_of(op: Any) -> str:
+    """The target of a custom call, the name of a composite, or else the op's own name."""
+    attribute = {CUSTOM_CALL: "call_target_name", "stablehlo.composite": "name"}.get(op.name)
+    return op.attributes[attribute].value if attribute else op.name
+
+
 def _signature(op: Any) -> Hashable:
-    target = op.attributes["call_target_name"].value if op.name == CUSTOM_CALL else ""
-    return op.name, target, tuple(str(value.type) for value in (*op.operands, *op.results))
+    return op.name, kind_of(op), tuple(str(value.type) for value in (*op.operands, *op.results))
 
 
 def _where(op: Any) -> str:

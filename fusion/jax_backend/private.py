@@ -65,6 +65,23 @@ def make_cpu_client() -> Any:
     return xla_bridge.make_cpu_client()
 
 
+def has_cuda_plugin() -> bool:
+    from jax._src import xla_bridge
+
+    return "cuda" in xla_bridge._backend_factories
+
+
+def make_cuda_client(preallocate: bool) -> Any:
+    """As the plugin makes its own. Two clients cannot both take most of a card as they start."""
+    from jax._src import xla_bridge
+    from jaxlib import xla_client
+
+    factory = xla_bridge._backend_factories["cuda"].factory
+    if preallocate:
+        return factory()
+    return factory(options={**xla_client.generate_pjrt_gpu_plugin_options(), "preallocate": False})
+
+
 def started_backends() -> dict[str, Any]:
     """JAX's own table of backends by name. Only a backend's factory may change it, as JAX then holds its lock."""
     from jax._src import xla_bridge

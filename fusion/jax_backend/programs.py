@@ -16,7 +16,7 @@ from typing import Any
 from emitters.ir.target import Target
 from fusion.compiler import compile_module
 from fusion.jax_backend import abi, private
-from fusion.jax_backend.bridge import TARGET, Lease, bridge
+from fusion.jax_backend.bridge import TARGET, Bridge, Lease, bridge, bridge_of
 from fusion.jax_backend.foreign import ForeignCall
 from fusion.jax_backend.packing import with_packed_boundary
 from fusion.jax_backend.sites import SiteTable
@@ -30,7 +30,16 @@ from hlo.ir import Module
 
 _KEY_BITS = 62
 _shared_compiles: dict[bytes, Iterator[int]] = defaultdict(itertools.count)
-_KEY_IN_HLO = re.compile(rf'custom_call_target="{TARGET}".*?program = (\d+)')
+_KEY_IN_HLO = re.compile(rf'custom_call_target="({TARGET}\w*)".*?program = (\d+)')
+
+
+@dataclass(frozen=True)
+class Part:
+    """An imported segment, and the key that its custom call names."""
+
+    key: int
+    module: Module
+    donated: dict[int, int]
 
 
 @dataclass(frozen=True)
@@ -44,6 +53,13 @@ class Program:
     donated: frozenset[int]
     calls: tuple[ForeignCall, ...]
 
+    @staticmethod
+    def bridge() -> Bridge:
+        return bridge()
+
+    def check_runnable(self) -> None:
+        check_runnable(self.target)
+
     def load(self, host_callbacks: Sequence[Callable[..., Any]]) -> None:
         """The key must be on lease."""
         executable = Executable(self.artifact, self.options, _no_kernel_text)
@@ -54,7 +70,7 @@ class Program:
             if shape.bytes >= HUGE_BUFFER_BYTES and number not in self.donated
         ]
         fresh = (abi.Fresh * len(large))(*large)
-        _carry_programs_along()
+        carry_programs_along()
         bridge().define(
             self.key,
             (self, executable, sites, fresh),
@@ -97,9 +113,9 @@ class _Leased(bytes):
 
 def _restore(data: bytes, programs: Sequence[Program]) -> bytes:
     for program in programs:
-        check_runnable(program.target)
+        program.check_runnable()
     leased = _Leased(data)
-    leased.leases = [bridge().reserve(program.key) for program in programs]
+    leased.leases = [program.bridge().reserve(program.key) for program in programs]
     for program in programs:
         program.load(())
     return leased
@@ -117,10 +133,13 @@ class _Serialised:
 def _with_programs(executable: Any, data: bytes) -> Any:
     if TARGET.encode() not in data:
         return data
-    keys = {int(key) for module in executable.hlo_modules() for key in _KEY_IN_HLO.findall(module.to_string())}
-    return _Serialised(data, tuple(program for program, *_ in bridge().owners(sorted(keys)))) if keys else data
+    calls = [call for module in executable.hlo_modules() for call in _KEY_IN_HLO.findall(module.to_string())]
+    if not calls:
+        return data
+    owners = bridge_of(calls[0][0]).owners(sorted({int(key) for _, key in calls}))
+    return _Serialised(data, tuple(program for program, *_ in owners))
 
 
 @functools.cache
-def _carry_programs_along() -> None:
+def carry_programs_along() -> None:
     private.intercept_serialization(_with_programs)

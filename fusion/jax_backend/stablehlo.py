@@ -71,6 +71,25 @@ def replace_operands(op: Any, replacements: Mapping[Any, Any]) -> None:
                 inner.operands[number] = replacements[value]
 
 
+def inline_calls(module: Any) -> None:
+    """Replace each call in `main`, at any depth, by a copy of its function's body. jaxlib's inliner declines them."""
+    defined = functions(module)
+    pending = [op for op in nested_ops(defined["main"]) if op.name == "func.call"]
+    while pending:
+        call = pending.pop()
+        copy = defined[call.attributes["callee"].value].clone(ip=ir.InsertionPoint(call)).operation
+        body = body_of(copy)
+        for parameter, operand in zip(body.arguments, call.operands, strict=True):
+            parameter.replace_all_uses_with(operand)
+        for result, returned in zip(call.results, terminator(body).operands, strict=True):
+            result.replace_all_uses_with(returned)
+        for op in ops_of(body):
+            op.move_before(call)
+            pending += [inner for inner in nested_ops(op) if inner.name == "func.call"]
+        call.erase()
+        copy.erase()
+
+
 def copy_module(module: Any) -> Any:
     copy = shell_of(module)
     for view in module.body.operations:
@@ -116,6 +135,21 @@ def bind_call(call: Any, key: int, has_effects: bool, donated: Mapping[int, int]
     call.attributes["backend_config"] = ir.DictAttr.get({"program": program})
     call.attributes["has_side_effect"] = ir.BoolAttr.get(has_effects)
     call.attributes["output_operand_aliases"] = ir.ArrayAttr.get(aliases)
+
+
+def with_result(call: Any, kind: Any) -> Any:
+    """Replace a bound call by one with a further result, which nothing reads."""
+    results = [*(result.type for result in call.results), kind]
+    longer = create_call(list(call.operands), results, ir.InsertionPoint(call))
+    aliases = map(stablehlo.OutputOperandAlias, call.attributes["output_operand_aliases"])
+    donated = {(alias.output_tuple_indices or [0])[0]: alias.operand_index for alias in aliases}
+    bind_call(
+        longer, call.attributes["backend_config"]["program"].value, call.attributes["has_side_effect"].value, donated
+    )
+    for old, new in zip(call.results, longer.results, strict=False):
+        old.replace_all_uses_with(new)
+    call.erase()
+    return longer
 
 
 def _row_major(kind: Any) -> Any:

@@ -18,10 +18,11 @@ from emitters.values.builder.value import Value
 from fusion.native.arena import CALL_HOST
 from fusion.native.copies import copy_kernel
 from fusion.native.pointers import PointerBuilder, declare_function, define_global, pointer_type
+from fusion.native.sequencer import Sequencer
 from fusion.planning.kernels import SharedKernel
-from fusion.planning.program import Adopt, Buffer, Call, Copy, Foreign, Loop, Operation, Program, Space, Switch, walk
+from fusion.planning.program import Buffer, Call, Foreign, Loop, Operation, Program, Space, walk
 from fusion.runtime.abi import CLOCK, MAIN, PROFILE
-from hlo.dtypes import PRED, S32, S64
+from hlo.dtypes import PRED, S32, S64, DType
 
 _PROFILE_TABLE = "profile_table"
 
@@ -81,12 +82,12 @@ class _Driver:
         clock.finish(clock.clock().raw)
 
 
-class _Function:
+class _Function(Sequencer):
     """`fusion_main` or a part of it. The first three arguments are the same for both."""
 
     def __init__(self, driver: _Driver, builder: PointerBuilder) -> None:
-        self.driver, self.builder, self.places = driver, builder, driver.program.places
-        self.addresses: dict[Buffer, ir.Value] = {}  # of the buffers on the stack and those that rotate
+        super().__init__(builder, driver.program)
+        self.driver = driver
         self.status: ir.Value = None
         self.foreign_table: ir.Value = None
 
@@ -101,26 +102,6 @@ class _Function:
         builder.store(self.status, builder.constant(0, S32).raw)
         self._sequence(program.operations)
         builder.finish(builder.load(self.status, S32).raw)
-
-    def _base(self, buffer: Buffer) -> tuple[Buffer, int]:
-        """The buffer with an address of its own that `buffer` lies in, and how far into it."""
-        offset = 0
-        while buffer not in self.addresses and isinstance(host := self.places[buffer].within, Buffer):
-            buffer, offset = host, offset + self.places[buffer].position
-        return buffer, offset
-
-    def _address(self, buffer: Buffer) -> ir.Value:
-        builder = self.builder
-        table, arena, pool = builder.arguments[:3]
-        base, offset = self._base(buffer)
-        place = self.places[base]
-        if base in self.addresses:
-            return builder.offset(self.addresses[base], offset)
-        if place.within is Space.TABLE:
-            return builder.offset(builder.load_entry(table, place.position), offset)
-        if place.within is Space.GLOBAL:
-            return builder.address_of(f"constant_{place.position}")
-        return builder.offset(arena if place.within is Space.ARENA else pool, place.position + offset)
 
     def _succeeded(self) -> Value:
         return self.builder.load(self.status, S32).eq(0)
@@ -158,21 +139,10 @@ class _Function:
         self.builder.op("func.call", arguments, [], {"callee": ir.FlatSymbolRefAttr.get(name)})
 
     def _operation(self, operation: Operation) -> None:
-        match operation:
-            case Call():
-                self._call(operation)
-            case Copy(target, source):
-                self._copy(self._address(target), self._address(source), target.bytes)
-            case Adopt(target, source):
-                to, origin = self._address(target), self._address(source)
-                with self.builder.when(~self.builder.same(to, origin)):
-                    self.builder.memcpy(to, origin, target.bytes)
-            case Foreign():
-                self._foreign(operation)
-            case Loop():
-                self._loop(operation)
-            case Switch(index, branches):
-                self._switch(self.builder.load(self._address(index), S32), 0, branches)
+        if isinstance(operation, Foreign):
+            self._foreign(operation)
+        else:
+            super()._operation(operation)
 
     def _call(self, call: Call) -> None:
         builder, driver, number = self.builder, self.driver, self.driver.numbers[call]
@@ -190,6 +160,15 @@ class _Function:
         else:
             self.builder.call(self.driver.copy_kernel(size, exchange=False), [target, source])
 
+    def _adopt(self, target: ir.Value, source: ir.Value, size: int) -> None:
+        self.builder.memcpy(target, source, size)
+
+    def _exchange(self, first: ir.Value, second: ir.Value, size: int) -> None:
+        self.builder.call(self.driver.copy_kernel(size, exchange=True), [first, second])
+
+    def _read(self, buffer: Buffer, dtype: DType) -> Value:
+        return self.builder.load(self._address(buffer), dtype)
+
     def _foreign(self, site: Foreign) -> None:
         builder, (_, arena, _, host) = self.builder, self.builder.arguments
         for number, buffer in enumerate(site.operands + site.results):
@@ -198,63 +177,10 @@ class _Function:
         call_host = builder.load_entry(arena, CALL_HOST // 8)
         builder.store(self.status, builder.call(call_host, arguments, [builder.type(S32)]).result)
 
-    def _switch(self, index: Value, first: int, branches: Sequence[Sequence[Operation]]) -> None:
-        """A binary search, in which an index out of range always takes the upper half."""
-        if len(branches) == 1:
-            self._sequence(branches[0])
-            return
-        builder, half = self.builder, len(branches) // 2
-        lower = (index >= 0) & (index < first + half)
-        choice = builder.op("scf.if", [lower.raw], [], None, 2)
-        for region, (start, part) in enumerate([(first, branches[:half]), (first + half, branches[half:])]):
-            with builder.inside(builder.block(choice, region)):
-                self._switch(index, start, part)
-                builder.op("scf.yield")
-
-    def _loop(self, loop: Loop) -> None:
-        builder, outer = self.builder, self.addresses
-        rotating = [buffer for cycle in loop.cycles for buffer in cycle]
-        homes = {buffer: self._address(buffer) for buffer in rotating}
-        types = [pointer_type()] * len(rotating)
-        op = builder.op("scf.while", list(homes.values()), types, None, 2)
-        before, after = builder.block(op, 0, types), builder.block(op, 1, types)
-        with builder.inside(before):
-            self.addresses = outer | dict(zip(rotating, before.arguments, strict=True))
-            builder.op("scf.condition", [self._condition(loop).raw, *before.arguments])
-        with builder.inside(after):
-            self.addresses = outer | dict(zip(rotating, after.arguments, strict=True))
-            self._sequence(loop.body)
-            builder.op("scf.yield", [self.addresses[b] for cycle in loop.cycles for b in (*cycle[1:], cycle[0])])
-        self.addresses = outer
-        final = dict(zip(rotating, op.results, strict=True))
-        for cycle in loop.cycles:
-            self._restore([(homes[b], final[b]) for b in cycle if b in loop.restored], cycle[0].bytes)
-
     def _condition(self, loop: Loop) -> Value:
-        builder = self.builder
-
-        def evaluate() -> list[Value]:
-            self._sequence(loop.condition)
-            return [builder.load(self._address(loop.predicate), PRED)]
-
+        builder, evaluate = self.builder, super()._condition
         if not self._may_fail([loop]):
-            return evaluate()[0]
+            return evaluate(loop)
         stop = [builder.constant(False, PRED)]
-        (proceed,) = builder.branch(self._succeeded(), stop, evaluate, lambda: stop)
+        (proceed,) = builder.branch(self._succeeded(), stop, lambda: [evaluate(loop)], lambda: stop)
         return self._succeeded().select(proceed, stop[0])
-
-    def _restore(self, strays: list[tuple[ir.Value, ir.Value]], size: int) -> None:
-        """Move each value to its home from where it is. One that is in the way trades places with it."""
-        builder = self.builder
-        while strays:
-            (home, current), *strays = strays
-            clashes = [builder.same(other, home) for _, other in strays]
-            in_the_way = builder.constant(False, PRED)
-            for clash in clashes:
-                in_the_way |= clash
-            if clashes:
-                with builder.when(in_the_way):
-                    builder.call(self.driver.copy_kernel(size, exchange=True), [home, current])
-            with builder.when(~(in_the_way | builder.same(current, home))):
-                self._copy(home, current, size)
-            strays = [(to, builder.choose(c, current, at)) for c, (to, at) in zip(clashes, strays, strict=True)]

@@ -53,8 +53,17 @@ class PointerBuilder(Builder):
     """Pointers are raw MLIR values, and offsets count bytes."""
 
     def alloca(self, size: int, alignment: int) -> ir.Value:
+        """It goes in the entry block, so a loop around it does not grow the stack."""
         attributes = {"elem_type": _bytes_type(size), "alignment": self.attribute(f"{alignment} : i64")}
-        return self.op("llvm.alloca", [self.constant(1, S64).raw], [pointer_type()], attributes).result
+        one = self.constant(1, S64).raw
+        at = ir.InsertionPoint.after(one.owner)
+        return ir.Operation.create("llvm.alloca", [pointer_type()], [one], attributes, loc=self.location, ip=at).result
+
+    def function_address(self, function: Builder) -> ir.Value:
+        attributes = function.function.attributes
+        symbol = {"value": self._symbol(attributes["sym_name"].value)}
+        constant = self.op("func.constant", [], [attributes["function_type"].value], symbol).result
+        return self.op("builtin.unrealized_conversion_cast", [constant], [pointer_type()]).result
 
     def address_of(self, name: str) -> ir.Value:
         return self.op("llvm.mlir.addressof", [], [pointer_type()], {"global_name": self._symbol(name)}).result

@@ -19,6 +19,7 @@ from fusion.planning.scope import Scope
 from fusion.planning.steps import Block, Control, Launch, View
 from fusion.planning.storage import Storage, is_small
 from hlo.errors import FusionError
+from hlo.passes.simplify.induction import constant_trips
 
 # A kernel that covers more elements than this takes so long that a call adds nothing: 2,048 did no better on
 # an ODE solver, HMC or NUTS.
@@ -170,7 +171,10 @@ def _while(scope: Scope, step: Control, operands: list[Buffer]) -> None:
     for number, home in homes.items():
         scope.define(step.results[number], home)
     restored = frozenset(home for number, home in homes.items() if step.results[number] is not None) & set(rotating)
-    scope.operations.append(Loop(tuple(condition.operations), predicate, tuple(body.operations), cycles, restored))
+    trips = constant_trips(step.instruction)
+    scope.operations.append(
+        Loop(tuple(condition.operations), predicate, tuple(body.operations), cycles, restored, trips)
+    )
 
 
 def _case(scope: Scope, step: Control, operands: list[Buffer]) -> None:

@@ -84,7 +84,8 @@ class Loop:
     """While `condition` leaves true in `predicate`, run `body`.
 
     After each iteration, each buffer in one of `cycles` takes the address that the next one had. After the last, the
-    buffers have their own addresses back, and the contents of those in `restored` are moved there.
+    buffers have their own addresses back, and the contents of those in `restored` are moved there. `trips` is the
+    number of iterations, if that is a constant.
     """
 
     condition: tuple[Operation, ...]
@@ -92,6 +93,7 @@ class Loop:
     body: tuple[Operation, ...]
     cycles: tuple[tuple[Buffer, ...], ...] = ()
     restored: frozenset[Buffer] = frozenset()
+    trips: int | None = None
 
 
 @dataclass(frozen=True, eq=False)

@@ -58,19 +58,33 @@ def shape_of(number: int, array: np.ndarray) -> Shape:
         raise FusionError(f"argument {number} is not an array of numbers: its type is {array.dtype}") from None
 
 
-def checked_arguments(name: str, parameters: Sequence[Shape], arguments: Sequence[Any]) -> list[np.ndarray]:
-    """The arguments as row-major, element-aligned arrays. Only those that are not so already are copied."""
+def argument_shape(number: int, argument: Any) -> Shape:
+    return shape_of(number, as_array(number, argument))
+
+
+def check_count(name: str, parameters: Sequence[Shape], arguments: Sequence[Any]) -> None:
     if len(arguments) != len(parameters):
         expected = ", ".join(map(str, parameters[:8])) + (", ..." if len(parameters) > 8 else "")
         raise FusionError(f"{name} takes {len(parameters)} arguments ({expected}), but got {len(arguments)}")
-    arrays = []
-    for number, (shape, array) in enumerate(zip(parameters, arguments, strict=True)):
-        if type(array) is not np.ndarray or array.dtype is not shape.dtype.numpy:
-            array = as_array(number, array)
-        if array.dtype != shape.dtype.numpy or array.shape != shape.dims:
-            raise FusionError(f"argument {number} of {name} must be {shape}, but is {shape_of(number, array)}")
-        if not (array.flags.c_contiguous and array.flags.aligned):
-            array, original = allocate(shape), array
-            array[...] = original
-        arrays.append(array)
-    return arrays
+
+
+def check_shape(name: str, number: int, wanted: Shape, given: Shape) -> None:
+    if (given.dtype, given.dims) != (wanted.dtype, wanted.dims):
+        raise FusionError(f"argument {number} of {name} must be {wanted}, but is {given}")
+
+
+def checked_argument(name: str, number: int, shape: Shape, array: Any) -> np.ndarray:
+    """The argument as a row-major, element-aligned array. It is copied only if it is not so already."""
+    if type(array) is not np.ndarray or array.dtype is not shape.dtype.numpy:
+        array = as_array(number, array)
+    if array.dtype != shape.dtype.numpy or array.shape != shape.dims:
+        check_shape(name, number, shape, shape_of(number, array))
+    if not (array.flags.c_contiguous and array.flags.aligned):
+        array, original = allocate(shape), array
+        array[...] = original
+    return array
+
+
+def checked_arguments(name: str, parameters: Sequence[Shape], arguments: Sequence[Any]) -> list[np.ndarray]:
+    check_count(name, parameters, arguments)
+    return [checked_argument(name, number, parameters[number], array) for number, array in enumerate(arguments)]

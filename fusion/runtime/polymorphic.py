@@ -8,21 +8,23 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from fusion.runtime.arrays import as_array, shape_of
 from fusion.runtime.executable import Executable
 from hlo.errors import FusionError
 from hlo.shape import Shape
 
 _SPECIALIZATIONS_KEPT = 64
 
+ShapeOf = Callable[[int, Any], Shape]  # of an argument, given its number
+
 
 class PolymorphicExecutable:
-    def __init__(self, compile_for: Callable[[tuple[Shape, ...]], Executable]) -> None:
+    def __init__(self, compile_for: Callable[[tuple[Shape, ...]], Executable], shape_of: ShapeOf) -> None:
+        self._shape_of = shape_of
         self._compile_for = lru_cache(_SPECIALIZATIONS_KEPT)(compile_for)
 
     def specialize(self, *arguments: Any) -> Executable:
         """The executable for arguments of these shapes and types."""
-        return self._compile_for(tuple(shape_of(n, as_array(n, argument)) for n, argument in enumerate(arguments)))
+        return self._compile_for(tuple(self._shape_of(n, argument) for n, argument in enumerate(arguments)))
 
     def __call__(self, *arguments: Any) -> list[np.ndarray]:
         return self.specialize(*arguments)(*arguments)

@@ -1,4 +1,4 @@
-"""JAX's calls of LAPACK on small matrices become ops of ours, so that a loop around them stays in native code."""
+"""JAX's calls of LAPACK and cuSOLVER on small matrices become ops of ours, so that a loop around them stays ours."""
 
 from __future__ import annotations
 
@@ -7,12 +7,15 @@ from typing import Any
 
 from hlo.dtypes import C64, C128, F32, F64, S32
 from hlo.ir import Computation, Instruction
+from hlo.passes.expand.array import Array
 from hlo.passes.rewrite import rewrite_opcodes
 from hlo.shape import Shape
 
 LARGEST_ORDER = 128  # at this size our kernels are still 1.6 to 2.9 times as fast as OpenBLAS on Zen 3
 
-_TARGET = re.compile(r"lapack_([sdcz])(potrf|getrf|trsm)_ffi")
+CUDA_TARGETS = ("cusolver_potrf_ffi", "cusolver_getrf_ffi", "cu_lu_pivots_to_permutation")
+
+_TARGET = re.compile(r"(?:lapack_([sdcz])|cusolver_)(potrf|getrf|trsm)_ffi")
 _TYPES = {"s": F32, "d": F64, "c": C64, "z": C128}
 _LOWER = {ord("L"): True, ord("U"): False}
 _LEFT = {ord("L"): True, ord("R"): False}
@@ -26,9 +29,13 @@ def generate_small_lapack(computation: Computation) -> Computation:
 
 
 def _generated(call: Instruction) -> Instruction | None:
-    if call["has_side_effect"] or not (match := _TARGET.fullmatch(call["target"])):
+    if call["has_side_effect"] or not call.operands:
         return None
-    dtype, routine, config = _TYPES[match[1]], match[2], dict(call["config"])
+    if call["target"] == "cu_lu_pivots_to_permutation":
+        return _permutation(call)
+    if not (match := _TARGET.fullmatch(call["target"])):
+        return None
+    dtype, routine, config = _TYPES.get(match[1], call.operands[0].dtype), match[2], dict(call["config"])
     operands = [Shape(operand.dtype, operand.dims) for operand in call.operands]
     if len(operands) != (2 if routine == "trsm" else 1):
         return None
@@ -51,13 +58,26 @@ def _generated(call: Instruction) -> Instruction | None:
         pivots = [Shape(S32, (*batch, min(height, width)))] if routine == "getrf" else []
         results += [*pivots, Shape(S32, tuple(batch))]
     if routine != "getrf":
-        attributes["lower"] = _LOWER.get(config.get("uplo", 0))
+        attributes["lower"] = config.get("lower", _LOWER.get(config.get("uplo", 0)))
     layouts = [_lapack_layout(shape, shape.dtype is dtype) for shape in (*operands, *results)]
     given = [tuple(layout) for key in ("operand_layouts", "result_layouts") for layout in config.get(key, ())]
     if None in attributes.values() or given != layouts or [Shape(s.dtype, s.dims) for s in call.shapes] != results:
         return None
     opcode = "triangular_solve" if routine == "trsm" else routine
     return Instruction(opcode, results, call.operands, attributes, call.name, call.source)
+
+
+def _permutation(call: Instruction) -> Instruction | None:
+    """The row that ends up in each place is found by undoing the swaps, last first."""
+    pivots, dims = Array(call.operands[0]), call.dims
+    if not dims or dims[-1] > LARGEST_ORDER or pivots.dims[:-1] != dims[:-1] or {pivots.dtype, call.dtype} != {S32}:
+        return None
+    row = Array.iota(S32, dims, len(dims) - 1)
+    for step in reversed(range(min(pivots.dims[-1], dims[-1]))):
+        other = pivots.take(step).broadcast(dims, range(len(dims) - 1))
+        other = ((other >= 0) & (other < dims[-1])).where(other, step)
+        row = row.eq(step).where(other, row.eq(other).where(step, row))
+    return row.instruction
 
 
 def _lapack_layout(shape: Shape, is_matrix: bool) -> tuple[int, ...]:

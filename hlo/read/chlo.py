@@ -82,6 +82,24 @@ def _legalized(op: Op) -> Sequence[Value]:
     return call(op, importer.legalized[key])
 
 
+def _scan(op: Op) -> Sequence[Value]:
+    """The running sum that JAX lowers `cumsum` to for a GPU. Any other scan is a loop."""
+    block = op.operation.regions[0].blocks[0]
+    first, *rest = (view.operation for view in block.operations)
+    sums = (
+        len(op.operands) == 2 and len(rest) == 1 and first.name == "stablehlo.add" and op.get("is_associative", False)
+    )
+    if not sums or {*first.operands} != {*block.arguments} or list(rest[0].operands) != [first.result] * 2:
+        return _legalized(op)
+    (source, init), axis, reverse = op.operands, op["dimension"], op.get("is_reverse", False)
+    if (start := ops.splat_value(init)) is None or not source.shape.size:
+        return _legalized(op)
+    attributes = {"dimension": axis, "reverse": reverse, "body": ops.reducer("add", source.dtype)}
+    totals = Instruction("cumulative", op.shape, [source, ops.constant(start)], attributes, op.name, op.source)
+    last = 0 if reverse else source.dims[axis] - 1
+    return [totals, ops.reshape(ops.slice_along(totals, axis, last, last + 1), init.dims)]
+
+
 def _composite(op: Op) -> Sequence[Value]:
     dialect, _, name = op["name"].partition(".")
     if dialect in ("chlo", "mhlo") and all(isinstance(operand, Instruction) for operand in op.operands):
@@ -96,6 +114,7 @@ def _composite(op: Op) -> Sequence[Value]:
 
 HANDLERS: dict[str, Handler] = {
     "stablehlo.composite": _composite,
+    "chlo.scan": _scan,
     "chlo.conj": _conjugate,
     "chlo.square": _square,
     "chlo.constant_like": _constant_like,
@@ -113,7 +132,6 @@ HANDLERS |= dict.fromkeys(
         "chlo.broadcast_zeta",
         "chlo.broadcast_polygamma",
         "chlo.ragged_dot",
-        "chlo.scan",
         "chlo._asin_acos_kernel",
         "stablehlo.einsum",
         "stablehlo.unary_einsum",

@@ -17,7 +17,7 @@ from hlo.errors import UnsupportedError
 from hlo.ir import Instruction
 from tools.differential import oracles
 from tools.differential.generate import Focus, draw_graph
-from tools.differential.harness import MismatchError, Setup, check
+from tools.differential.harness import GpuRefusalError, MismatchError, Setup, check
 from tools.differential.listing import as_test, given, op
 from tools.differential.model import Model, OpenResultError
 from tools.differential.shrink import Case, Results, shrink
@@ -29,6 +29,9 @@ BATCH = 4  # graphs in one module, which share the fixed cost of a compile
 def draw_module(seed: int, focus: Focus) -> tuple[list[Results], Setup, Model]:
     setup = Setup.draw(random.Random(seed))
     setup = replace(setup, variant=focus.variant or setup.variant, also_for=focus.also_for or setup.also_for)
+    if focus.gpu:
+        strict = setup.strict_ieee and focus.gpu != "vulkan"
+        setup = Setup(focus.gpu, strict_ieee=strict, donate=setup.donate and focus.gpu == "cuda", as_text=setup.as_text)
     model = Model(setup.strict_ieee)
     return [draw_graph(f"{seed} {number}", model, focus) for number in range(BATCH)], setup, model
 
@@ -41,6 +44,8 @@ def fault(results: Sequence[Instruction], setup: Setup, model: Model | None = No
         return "", []
     except MismatchError as error:
         return f"a wrong result: {error}", []
+    except GpuRefusalError as refusal:
+        return "", [f"refused ({refusal})"]
     except Exception as error:
         frames = traceback.extract_tb(error.__traceback__)
         path = " < ".join(f"{frame.filename.rsplit('/')[-1]}:{frame.lineno}" for frame in frames[:-6:-1])

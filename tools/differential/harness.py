@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import mmap
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -18,6 +18,7 @@ from fusion.options import Options
 from fusion.planning.planner import plan_module
 from fusion.runtime import native
 from fusion.runtime.executable import Executable
+from fusion.targets import GPU_TARGET_NAMES
 from hlo import ops
 from hlo.errors import UnsupportedError
 from hlo.ir import Computation, Instruction, Module, copied, post_order
@@ -35,6 +36,10 @@ _THREADED_ELEMENTS = 2000  # an estimate of the smallest array whose kernel may 
 
 class MismatchError(Exception):
     """The compiled code did not do what the model says."""
+
+
+class GpuRefusalError(Exception):
+    """A GPU target declined a graph by naming an op."""
 
 
 class _MaskingTarget(Target):
@@ -93,6 +98,8 @@ class Setup:
 
     def config(self) -> Config:
         config = self.options().config()
+        if config.target.is_gpu:
+            return config
         fields: dict[str, Any] = dict(vars(config.target))
         if self.vector_bytes:
             fields |= {"vector_bytes": self.vector_bytes, "vector_registers": 32}
@@ -126,6 +133,8 @@ def check(results: Sequence[Instruction], setup: Setup, model: Model | None = No
         planned = compiler.Planned.of(module, plan_module(optimized, config), config, donated)
         return compiler.load(planned, setup.options())
 
+    if setup.target in GPU_TARGET_NAMES:
+        return _check_on_gpu(lambda: compiled(setup), arrays, expected)
     executable = compiled(setup)
     first = _run(executable, arrays, expected, donated, at_end=True)
     for number, (got, value) in enumerate(zip(first, expected, strict=True)):
@@ -143,6 +152,21 @@ def check(results: Sequence[Instruction], setup: Setup, model: Model | None = No
                 raise MismatchError(f"result {number} changes in a call on {other.options.threads} threads: {wrong}")
     if setup.also_for:
         compiled(replace(setup, target=setup.also_for, vector_bytes=0, masks=False))
+    return [kernel.emitter for kernel in executable.kernels]
+
+
+def _check_on_gpu(compiled: Callable[[], Executable], arrays: list[np.ndarray], expected: list[Value]) -> list[str]:
+    """Three calls, so that runs of launches are made one by one, recorded and replayed."""
+    try:
+        executable = compiled()
+    except UnsupportedError as error:
+        if error.instruction is None:
+            raise
+        raise GpuRefusalError(error.instruction.opcode) from None
+    for _ in range(3 if getattr(executable.artifact, "replay_keys", ()) else 1):
+        for number, (got, value) in enumerate(zip(executable(*arrays), expected, strict=True)):
+            if wrong := difference(got, value):
+                raise MismatchError(f"result {number}: {wrong}")
     return [kernel.emitter for kernel in executable.kernels]
 
 

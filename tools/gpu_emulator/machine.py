@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 from greenlet import getcurrent, greenlet
 
+from fusion.gpu.launcher import dynamic_bytes
 from tools.gpu_emulator.intrinsics import EmulationError, aligned, together
 from tools.gpu_emulator.retarget import SLOT, SLOTS, HostModule
 
@@ -56,7 +57,9 @@ class Machine:
         self.module, self.subgroup = HostModule(llvm, self._hook), subgroup
         self._order = -1 if backwards else 1
 
-    def launch(self, symbol: str, grid: Sequence[int], threads: int, addresses: Sequence[int]) -> None:
+    def launch(
+        self, symbol: str, grid: Sequence[int], threads: int, addresses: Sequence[int], dynamic: int = 0
+    ) -> None:
         run, position = partial(self.module.kernels[symbol], *addresses), self.module.position
         if threads % self.subgroup:
             raise EmulationError(f"a group of {threads} threads ends in a partial subgroup")
@@ -156,7 +159,7 @@ class EmulatedDevice(Memory):
 
     def launch(self, kernel: int, addresses: Sequence[int]) -> None:
         own = self._kernels[kernel]
-        self._machine.launch(own["symbol"], own["grid"], own["threads"], addresses)
+        self._machine.launch(own["symbol"], own["grid"], own["threads"], addresses, dynamic_bytes(own))
 
     def wait(self) -> None:
         """Every launch has finished by the time it returns."""

@@ -7,7 +7,7 @@ from typing import Any
 from emitters.gpu.target import gpu_of
 from fusion.compiler import Planned, plan
 from fusion.gpu.exits import DeviceCode
-from fusion.gpu.launcher import LaunchError, Runner
+from fusion.gpu.launcher import Driver, LaunchError, Runner
 from fusion.gpu.vulkan_adapter import find_adapter
 from fusion.options import Options
 from hlo.read import read_module
@@ -24,6 +24,15 @@ def emulated(planned: Planned, code: DeviceCode, backwards: bool = False) -> Run
     """`code` must have kept its LLVM IR."""
     machine = Machine(code.llvm, gpu_of(planned.config).subgroup, backwards)
     return Runner(code.description, code.constants, EmulatedDevice(code.description, machine))
+
+
+def has_card() -> bool:
+    """Whether this machine has an NVIDIA GPU. If so, the tests of `cuda` run on it, and not on the emulator."""
+    try:
+        Driver()
+    except LaunchError:
+        return False
+    return True
 
 
 def why_no_vulkan() -> str | None:

@@ -40,6 +40,16 @@ def analyze_induction(loop: Instruction, known: Callable[[Instruction], Range]) 
     return Induction(trips, steps, ranges)
 
 
+def constant_trips(loop: Instruction) -> int | None:
+    """How often the body runs, if constants alone decide that."""
+
+    def known(value: Instruction) -> Range:
+        number = ops.splat_value(value)
+        return value.dtype.integer_range if number is None else (int(number), int(number))
+
+    return analyze_induction(loop, known).trips
+
+
 def _steps(loop: Instruction) -> dict[int, int]:
     body, steps = loop["body"], {}
     for carry, (parameter, root) in enumerate(zip(body.parameters, body.roots, strict=True)):

@@ -6,7 +6,7 @@ import fusion
 from emitters.work_maps import work_maps, write_counts
 from fusion.compiler import load
 from fusion.gpu.exits import generate
-from tools.gpu_emulator.running import ARCHES, emulated, plan_for, why_no_vulkan
+from tools.gpu_emulator.running import ARCHES, emulated, has_card, plan_for, why_no_vulkan
 
 
 @pytest.fixture(params=ARCHES)
@@ -18,7 +18,7 @@ def target(request):
 
 @pytest.fixture
 def on_gpu(target):
-    """Run a JAX function on Vulkan or the emulator, compare it with XLA, and show that each element is written once.
+    """Run a JAX function on Vulkan, a card or the emulator, compare it with XLA, and check the write counts.
 
     The result is the kernels' plans.
     """
@@ -28,7 +28,7 @@ def on_gpu(target):
             jitted = jax.jit(function, keep_unused=True)
             lowered, expected = jitted.lower(*arguments), jax.tree.leaves(jitted(*arguments))
         planned = plan_for(lowered, target, **options)
-        if target == "vulkan":
+        if target == "vulkan" or (target == "cuda" and has_card()):
             results = load(planned, fusion.Options(target=target))(*arguments)
         else:  # the two emulated targets run their threads in opposite orders
             results = emulated(planned, generate(planned, keep_llvm=True), backwards=target == "rocm")(*arguments)

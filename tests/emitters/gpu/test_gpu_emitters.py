@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -168,7 +170,7 @@ def test_removing_a_barrier_is_caught(draw, target, function, shape):
 
     def is_right_without(words):
         kept = [line for line in code.llvm.splitlines() if not ("call " in line and words in line)]
-        broken = type(code)(code.code, code.description, code.constants, "\n".join(kept))
+        broken = replace(code, llvm="\n".join(kept))
         return np.allclose(emulated(planned, broken)(x)[0], function(x), atol=1e-3)
 
     assert is_right_without("nothing at all")

@@ -14,10 +14,8 @@ from jax import lax
 import fusion
 from fusion.cli import main
 from fusion.gpu import launcher
-from fusion.gpu.exits import generate
 from fusion.gpu.vulkan_adapter import Adapter, find_adapter
-from tools.gpu_emulator.fake_cuda import FakeCuda
-from tools.gpu_emulator.running import plan_for, why_no_vulkan
+from tools.gpu_emulator.running import why_no_vulkan
 
 X = np.linspace(-2, 2, 600, dtype=np.float32).reshape(3, 200)
 
@@ -28,23 +26,7 @@ def model(x):
 
 @pytest.fixture(scope="module")
 def program():
-    lowered = jax.jit(model).lower(X)
-    return lowered, generate(plan_for(lowered, "cuda"), keep_llvm=True)
-
-
-@pytest.fixture
-def driver(monkeypatch, program):
-    """Makes a fake driver that knows the program, and puts it in the place of libcuda."""
-
-    def install(**settings):
-        fake, real = FakeCuda(**settings), ctypes.CDLL
-        fake.programs[program[1].code] = program[1].llvm
-        monkeypatch.setattr(
-            ctypes, "CDLL", lambda name, *a, **k: fake if "libcuda" in str(name) else real(name, *a, **k)
-        )
-        return fake
-
-    return install
+    return jax.jit(model).lower(X)
 
 
 @pytest.fixture
@@ -54,16 +36,16 @@ def vulkan():
 
 
 def test_cuda_keeps_intermediates_on_the_device_and_frees_everything(driver, program):
-    fake, executable = driver(), fusion.compile(program[0], target="cuda", arch="sm_80")
+    fake, executable = driver(), fusion.compile(program, target="cuda", arch="sm_80")
     np.testing.assert_allclose(executable(X)[0], model(X), rtol=1e-5)
     fake.calls.clear()
     np.testing.assert_allclose(executable(-X)[0], model(-X), rtol=1e-5)
-    work = [name for name in fake.calls if not name.startswith("cuCtx")]
-    assert work == ["cuMemcpyHtoD_v2", *["cuLaunchKernel"] * len(executable.kernels), "cuMemcpyDtoH_v2"]
+    work = [name for name in fake.calls if name.startswith(("cuMemcpy", "cuLaunch"))]
+    assert work == ["cuMemcpyHtoDAsync_v2", *["cuLaunchKernel"] * len(executable.kernels), "cuMemcpyDtoHAsync_v2"]
     assert len(executable.kernels) > 1 and "gpu.launch" in executable.kernels[0].mlir
     del executable
     gc.collect()
-    assert not (fake.memory.blocks or fake.modules or fake.retained or fake.pushed)
+    assert fake.is_clean
 
 
 @pytest.mark.parametrize(
@@ -79,23 +61,24 @@ def test_cuda_says_why_it_cannot_run(driver, program, settings, attributes, mess
     fake = driver(**settings)
     fake.attributes |= attributes
     with pytest.raises(fusion.FusionError, match=message):
-        fusion.compile(program[0], target="cuda", arch="sm_80")(X)
-    assert not (fake.memory.blocks or fake.modules or fake.retained)
+        fusion.compile(program, target="cuda", arch="sm_80")(X)
+    gc.collect()
+    assert fake.is_clean
 
 
 def test_a_fault_is_reported_and_the_context_is_still_released(driver, program):
-    fake, executable = driver(), fusion.compile(program[0], target="cuda", arch="sm_80")
-    executable.runner()
+    fake, executable = driver(), fusion.compile(program, target="cuda", arch="sm_80")
+    executable(X)
     fake.faulted = True
-    with pytest.raises(fusion.FusionError, match="cuMemcpyHtoD_v2 failed with CUDA_ERROR_LAUNCH_FAILED"):
+    with pytest.raises(fusion.FusionError, match="failed with CUDA_ERROR_LAUNCH_FAILED"):
         executable(X)
     del executable
     gc.collect()
-    assert not fake.retained
+    assert not fake.retained[0]
 
 
 def test_a_missing_cuda_driver_is_an_error(monkeypatch, program):
-    executable = fusion.compile(program[0], target="cuda", arch="sm_80")
+    executable = fusion.compile(program, target="cuda", arch="sm_80")
 
     def missing(name):
         raise OSError(f"{name}: cannot open shared object file")
@@ -107,7 +90,8 @@ def test_a_missing_cuda_driver_is_an_error(monkeypatch, program):
 
 def test_ptx_travels_with_a_launcher_that_needs_only_numpy(driver, program, tmp_path):
     source, ptx, script = tmp_path / "model.mlir", tmp_path / "model.ptx", tmp_path / "launcher.py"
-    source.write_text(program[0].as_text(debug_info=True))
+    fake = driver()
+    source.write_text(program.as_text(debug_info=True))
     for stage, path in (("ptx", ptx), ("launcher", script)):
         assert (
             main(["emit", str(source), "--target", "cuda", "--arch", "sm_80", "--stage", stage, "-o", str(path)]) == 0
@@ -117,27 +101,26 @@ def test_ptx_travels_with_a_launcher_that_needs_only_numpy(driver, program, tmp_
     imported |= {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
     assert {name.split(".")[0] for name in imported} - sys.stdlib_module_names == {"numpy"}
 
-    code = generate(plan_for(source, "cuda"), keep_llvm=True)
-    fake = driver()
-    fake.programs[code.code] = code.llvm
     run, given, results = runpy.run_path(str(script))["main"], tmp_path / "in.npz", tmp_path / "out.npz"
     np.savez(given, X)
     assert run([str(ptx), str(given), str(results)]) == 0
     np.testing.assert_allclose(np.load(results)["arr_0"], model(X), rtol=1e-5)
+    ptx.write_text(ptx.read_text().replace('{"format": 2,', '{"format": 1,').replace(', "dynamic_bytes": 0', ""))
+    assert run([str(ptx), str(given), str(results)]) == 0
     np.savez(given, X.astype(np.float64))
     assert run([str(ptx), str(given), str(results)]) == 2
     for broken in (given.read_bytes()[:-30], b""):
         given.write_bytes(broken)
         assert run([str(ptx), str(given), str(results)]) == 2
-    assert not (fake.memory.blocks or fake.retained)
+    assert fake.is_clean
     ptx.write_text(ptx.read_text()[:-41])
     with pytest.raises(launcher.LaunchError, match="launch description"):
         launcher.load(ptx)
 
 
 def test_vulkan_calls_from_several_threads_take_turns(vulkan, program, tmp_path):
-    fusion.compile(program[0], target="vulkan", cache_dir=tmp_path)
-    executable = fusion.compile(program[0], target="vulkan", cache_dir=tmp_path)
+    fusion.compile(program, target="vulkan", cache_dir=tmp_path)
+    executable = fusion.compile(program, target="vulkan", cache_dir=tmp_path)
     with ThreadPoolExecutor(3) as pool:
         for scale, (result,) in enumerate(pool.map(lambda n: executable(X * n), range(6))):
             np.testing.assert_allclose(result, model(X * scale), rtol=1e-5)

@@ -41,13 +41,17 @@ STEPS = {step.__name__.rstrip("_"): step for family in _FAMILIES for step in fam
 
 @dataclass(frozen=True)
 class Focus:
-    """Steps and types to draw from, about how many elements, the variant and a second target. Else each is drawn."""
+    """Steps and types to draw from, about how many elements, the variant, a second target and a GPU target.
+
+    What is not given is drawn, but for a GPU.
+    """
 
     steps: tuple[str, ...] = ()
     types: tuple[str, ...] = ()
     elements: int = 0
     variant: str = ""
     also_for: str = ""
+    gpu: str = ""
 
 
 def draw_graph(seed: str, model: Model, focus: Focus) -> tuple[Instruction, ...]:
