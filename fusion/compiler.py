@@ -39,6 +39,7 @@ from hlo.errors import UnsupportedError
 from hlo.ir import Computation, Instruction, Module
 from hlo.passes.pipeline import optimize
 from hlo.read import DynamicShapeError, read_module
+from hlo.read.opaque import site_refusal
 from hlo.shape import Shape
 from indexing.expr import keeping_expressions
 
@@ -107,10 +108,9 @@ class Planned:
         yield from (self.emit_kernel(k) for k in self.kernels if not k.inline and k not in cold)
         yield from (_marked(self.emit_kernel(k), k.symbol, COLD) for k in self.kernels if not k.inline and k in cold)
 
-    def kernel_text(self, number: int) -> str:
+    def kernel_text(self, *numbers: int) -> str:
         with new_context(), ir.Location.unknown():
-            module = self.emit_kernel(self.kernels[number])
-            return str(module) if self.config.target.is_gpu else scheduled_text(module, self.config)
+            return scheduled_text([self.emit_kernel(self.kernels[number]) for number in numbers], self.config)
 
 
 def _marked(module: ir.Module, function: str, mark: str) -> ir.Module:
@@ -205,8 +205,8 @@ def plan(
 def refuse_foreign(planned: Planned) -> None:
     if sites := planned.program.foreign_sites:
         others = ", ".join(sorted({site["target"] for site in sites} - {sites[0]["target"]}))
-        rest = f", and so can {others}" if others else ""
-        raise UnsupportedError(f"the custom call {sites[0]['target']} can only run under JAX{rest}", sites[0])
+        rest = f". Nor can {others}" if others else ""
+        raise UnsupportedError(f"{sites[0]['target']} cannot run here: {site_refusal(sites[0])}{rest}", sites[0])
 
 
 def load(planned: Planned, options: Options) -> Executable:

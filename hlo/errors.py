@@ -13,7 +13,7 @@ class FusionError(Exception):
 
     def __init__(self, message: str, instruction: Instruction | None = None) -> None:
         if instruction is not None:
-            where = f" at {instruction.source}" if instruction.source else ""
+            where = instruction.source.described() if instruction.source else ""
             message = f"{instruction.name} ({instruction.opcode}){where}: {message}"
         super().__init__(message)
         self.instruction = instruction

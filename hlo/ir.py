@@ -13,6 +13,7 @@ import numpy as np
 
 from hlo.dtypes import DType
 from hlo.opcodes import OPCODES, Kind
+from hlo.provenance import Source
 from hlo.shape import Shape
 
 _serials = itertools.count()
@@ -55,14 +56,14 @@ class Instruction:
         operands: Iterable[Instruction] = (),
         attributes: Mapping[str, Any] | None = None,
         name: str = "",
-        source: str = "",
+        source: Source | None = None,
     ) -> None:
         self.opcode = opcode
         self.shapes = (shapes,) if isinstance(shapes, Shape) else tuple(shapes)
         self.operands = tuple(operands)
         self.attributes = attributes or {}
         self.name = name or opcode  # not unique: the printer numbers repeats
-        self.source = source  # the user's file:line, where known
+        self.source = source
         self.serial = next(_serials)
 
     @property

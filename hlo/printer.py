@@ -66,7 +66,7 @@ class _Printer:
         lines = [f"{self._computations.of[computation]} {{"]
         for instruction in instructions:
             marker = "ROOT " if ends_in_root and instruction is roots[0] else ""
-            comment = f"  // {instruction.source}" if self._sources and instruction.source else ""
+            comment = f"  //{instruction.source.described()}" if self._sources and instruction.source else ""
             lines.append(f"  {marker}{names.add(instruction)} = {self._definition(instruction, names)}{comment}")
         if computation.effects:
             lines.append(f"  EFFECTS ({', '.join(names.of[effect] for effect in computation.effects)})")

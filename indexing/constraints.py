@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Container, Iterable, Iterator, Sequence
 
-from indexing.expr import Constraint, Expr, FloorDiv, Variable, linear_sum, of_atom
+from indexing.expr import Constraint, Division, Expr, FloorDiv, Mod, Variable, linear_sum, of_atom
 
 
 def normalize(constraint: Constraint) -> Constraint:
     """The same set of points, with no offset, common factor, leading minus or outer floordiv."""
-    expr, low, high = _as_remainder(constraint.expr), constraint.low, constraint.high
+    expr, low, high = with_remainders(constraint.expr), constraint.low, constraint.high
     while expr.terms:
         low, high = low - expr.offset, high - expr.offset
         factor = math.gcd(*(scale for _, scale in expr.terms))
@@ -24,14 +24,20 @@ def normalize(constraint: Constraint) -> Constraint:
     return Constraint(expr, max(low, expr.low), min(high, expr.high))
 
 
-def _as_remainder(expr: Expr) -> Expr:
-    """x - (x floordiv c) * c is x mod c."""
+def with_remainders(expr: Expr) -> Expr:
+    """x - (x floordiv c) * c is x mod c, at any depth and whatever constant x holds."""
+    inner = {
+        atom: folded % atom.divisor if isinstance(atom, Mod) else folded // atom.divisor
+        for atom, _ in expr.terms
+        if isinstance(atom, Division) and (folded := with_remainders(atom.dividend)) is not atom.dividend
+    }
+    expr = expr.substitute(inner) if inner else expr
     for atom, scale in expr.terms:
         if isinstance(atom, FloorDiv) and scale % atom.divisor == 0:
             x, times = atom.dividend, scale // atom.divisor
             shorter = linear_sum([(expr, 1), (of_atom(atom), -scale), (x, times), (x % atom.divisor, -times)])
-            if len(shorter.terms) == 1 < len(expr.terms):
-                return shorter
+            if len(shorter.terms) < len(expr.terms):
+                return with_remainders(shorter)
     return expr
 
 

@@ -97,7 +97,7 @@ class Division(Atom):
         self.order = (1, dividend.order, divisor, self.keyword)
 
     def __repr__(self) -> str:
-        bare = isinstance(self.dividend.atom, Variable | RuntimeValue)
+        bare = isinstance(self.dividend.atom, Variable | RuntimeValue | Extremum)
         return f"{self.dividend if bare else f'({self.dividend})'} {self.keyword} {self.divisor}"
 
 
@@ -117,6 +117,21 @@ class Mod(Division):
     def __init__(self, dividend: Expr, divisor: int) -> None:
         super().__init__(dividend, divisor)
         self.low, self.high = 0, divisor - 1
+
+
+class Extremum(Atom):
+    """`min` or `max` of two expressions. Only parsed maps have one."""
+
+    __slots__ = ("keyword", "operands")
+
+    def __init__(self, keyword: str, left: Expr, right: Expr) -> None:
+        pick = min if keyword == "min" else max
+        self.keyword, self.operands, self.variables = keyword, (left, right), left.variables | right.variables
+        self.low, self.high = pick(left.low, right.low), pick(left.high, right.high)
+        self.order = (2, keyword, left.order, right.order)
+
+    def __repr__(self) -> str:
+        return f"{self.keyword}({self.operands[0]}, {self.operands[1]})"
 
 
 class Expr:
@@ -156,8 +171,8 @@ class Expr:
             yield atom
             if isinstance(atom, Division):
                 yield from atom.dividend.atoms()
-            elif isinstance(atom, RuntimeValue):
-                for expr in atom.index:
+            elif isinstance(atom, RuntimeValue | Extremum):
+                for expr in atom.index if isinstance(atom, RuntimeValue) else atom.operands:
                     yield from expr.atoms()
 
     def __add__(self, other: Expr | int) -> Expr:
@@ -201,6 +216,9 @@ class Expr:
             if isinstance(atom, Division):
                 dividend = atom.dividend.evaluate(values)
                 total = total + scale * (dividend % atom.divisor if isinstance(atom, Mod) else dividend // atom.divisor)
+            elif isinstance(atom, Extremum):
+                left, right = (operand.evaluate(values) for operand in atom.operands)
+                total = total + scale * (left + right + (1 if atom.keyword == "max" else -1) * abs(left - right)) // 2
             else:
                 total = total + scale * values[atom]
         return total
@@ -261,6 +279,15 @@ def variable_atom(name: str, low: int, high: int) -> Variable:
 
 def runtime_value(source: Any, index: Index, low: int, high: int) -> Expr:
     return constant(low) if low == high else of_atom(_intern(RuntimeValue, source, index, low, high))
+
+
+def extremum(keyword: str, left: Expr, right: Expr) -> Expr:
+    """`min` or `max`, or one operand where the bounds decide."""
+    gap = left - right
+    if gap.high <= 0 or gap.low >= 0:
+        return left if (gap.high <= 0) == (keyword == "min") else right
+    left, right = sorted((left, right), key=lambda expr: (expr.is_constant, expr.order))
+    return of_atom(_intern(Extremum, keyword, left, right))
 
 
 def variables_of(exprs: Iterable[Expr]) -> frozenset[Variable]:
@@ -364,6 +391,8 @@ def _substitute(atom: Atom, values: Mapping[Any, Expr]) -> Expr:
     if isinstance(atom, Division):
         dividend = atom.dividend.substitute(values)
         return dividend % atom.divisor if isinstance(atom, Mod) else dividend // atom.divisor
+    if isinstance(atom, Extremum):
+        return extremum(atom.keyword, *(operand.substitute(values) for operand in atom.operands))
     if isinstance(atom, RuntimeValue):
         return runtime_value(atom.source, tuple(e.substitute(values) for e in atom.index), atom.low, atom.high)
     return of_atom(atom)

@@ -171,13 +171,13 @@ class IndexingMap:
         current = self
         while not current.is_known_empty:
             if not current.ranges and not current.runtime and all(c.always for c in current.constraints):
-                return replace(current, constraints=())
+                return replace(current, results=tuple(map(solver.with_remainders, current.results)), constraints=())
             current = replace(current, constraints=tuple(solver.merge(current.constraints)))
             if current.is_known_empty:
                 break
             simpler = current._tighten() or current._eliminate() or current._rescale() or current._drop_unused()
             if simpler is None:
-                return current
+                return replace(current, results=tuple(map(solver.with_remainders, current.results)))
             current = simpler
         return IndexingMap(self.dimensions, (ZERO,) * len(self.results), constraints=(_NEVER,))
 

@@ -7,19 +7,29 @@ from collections.abc import Callable
 from typing import NoReturn, TypeVar
 
 from hlo.errors import FusionError
-from indexing.expr import Constraint, Expr, constant
+from indexing.constraints import with_remainders
+from indexing.expr import Constraint, Expr, constant, extremum
 from indexing.map import IndexingMap, Interval, variables
 
 _T = TypeVar("_T")
-_TOKEN = re.compile(r"->|\w+|\S", re.ASCII)
+_TOKEN = re.compile(r"->|[A-Za-z_][\w.$]*|\w+|\S", re.ASCII)
+_ATTRIBUTE = re.compile(r"\s*(?:#\w+ = )?#?(?:\w+\.)?indexing_map<(.*)>\s*", re.DOTALL)  # in MLIR, maybe in pieces
+_FLAG = re.compile(r",\s*(?:is_simplified: \w+\s*)?\Z")
 _MAX_NESTING = 64
 
 
 def parse_map(text: str) -> IndexingMap:
     """Variables may have any names, and become `d0`, `s0`, `rt0` and so on. Constraints are kept as written."""
+    if attribute := _ATTRIBUTE.fullmatch(text):
+        text = "".join(re.findall(r'"([^"]*)"', attribute[1])) or attribute[1]
+    text = _FLAG.sub("", text)
     if text.strip() == "KNOWN EMPTY":
         return IndexingMap((), (), constraints=(Constraint(constant(0), 1, 0),))
     return _Parser(text).parse()
+
+
+def _is_name(token: str) -> bool:
+    return token[:1].isidentifier()
 
 
 class _Parser:
@@ -50,7 +60,7 @@ class _Parser:
                 self.expect(",")
             constraints.append(Constraint(self.sum(), *self.interval()))
         self.position = results_at
-        results = tuple(self.listed("(", self.sum, ")"))
+        results = tuple(map(with_remainders, self.listed("(", self.sum, ")")))
         if self.position != end:
             self.fail(f"unexpected '{self.next}' after the results")
         return IndexingMap(bounds[0], results, bounds[1], bounds[2], tuple(constraints), (None,) * len(bounds[2]))
@@ -86,7 +96,7 @@ class _Parser:
 
     def name(self) -> str:
         token = self.take()
-        return token if token.isidentifier() else self.fail(f"'{token}' is not a variable's name")
+        return token if _is_name(token) else self.fail(f"'{token}' is not a variable's name")
 
     def integer(self) -> int:
         sign, token = -1 if self.accept("-") else 1, self.take()
@@ -109,30 +119,35 @@ class _Parser:
 
     def product(self) -> Expr:
         left = self.factor()
-        while self.next in ("*", "floordiv", "ceildiv", "mod"):
-            operator, right = self.take(), self.factor()
+        while self.next in ("*", "/", "floordiv", "ceildiv", "mod", "%"):
+            left, operator, right = with_remainders(left), self.take(), self.factor()
             if operator == "*":
                 if not left.is_constant and not right.is_constant:
                     self.fail("a product needs a constant factor")
                 left = left * right.offset if right.is_constant else right * left.offset
             elif not right.is_constant or right.offset <= 0:
                 self.fail(f"{operator} needs a positive constant on its right")
-            elif operator == "mod":
+            elif operator in ("mod", "%"):
                 left %= right.offset
             else:
                 left = (left + (right.offset - 1 if operator == "ceildiv" else 0)) // right.offset
         return left
 
     def factor(self) -> Expr:
-        if self.next not in ("-", "("):
-            if not self.next.isidentifier():
+        is_call = self.next in ("min", "max") and self.tokens[self.position + 1] == "("
+        if self.next not in ("-", "(") and not is_call:
+            if not _is_name(self.next):
                 return constant(self.integer())
             return self.names[self.take()] if self.next in self.names else self.fail(f"'{self.next}' is not declared")
         self.nesting += 1
         if self.nesting > _MAX_NESTING:
             self.fail("it is nested too deeply")
-        if self.take() == "-":
+        if (first := self.take()) == "-":
             value = -self.factor()
+        elif is_call:
+            if len(operands := self.listed("(", self.sum, ")")) != 2:
+                self.fail(f"{first} takes two operands")
+            value = extremum(first, *operands)
         else:
             value = self.sum()
             self.expect(")")

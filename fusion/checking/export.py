@@ -1,4 +1,4 @@
-"""Restating a computation in StableHLO, so that XLA can run any part of a module."""
+"""Restating a computation in StableHLO, so that XLA can run any part of a module, or print it as HLO."""
 
 from __future__ import annotations
 
@@ -6,15 +6,18 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from jaxlib import _hlo, _jax
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
 
 from emitters.heroes.nanokernel import attention
-from hlo import dtypes
+from fusion.checking.rewrites import in_opcodes_of_xla
+from hlo import dtypes, ops
 from hlo.errors import UnsupportedError
-from hlo.ir import Computation, Instruction
+from hlo.ir import Computation, Instruction, Module
 from hlo.passes.inline import inline
 from hlo.passes.layouts import normalize_layouts
+from hlo.provenance import Source
 from hlo.read.attributes import mlir_type_text
 from hlo.read.parsing import new_context
 from hlo.shape import Shape
@@ -32,27 +35,46 @@ _ATTRIBUTE_NAMES = {
     "pad": {"low": "edge_padding_low", "high": "edge_padding_high", "interior": "interior_padding"},
     "slice": {"starts": "start_indices", "limits": "limit_indices"},
 }
+_LOOP = "#mhlo<fusion_kind kLoop>"
+_TYPED_CALLS = 4  # the version of the API for custom calls
 _ENUMS = {"fft_type": stablehlo.FftTypeAttr, "transpose_a": stablehlo.TransposeAttr}
 
 
 def to_stablehlo(computation: Computation) -> str:
-    """A module whose `main` is the computation on row-major arrays, without its fusions."""
-    computation = normalize_layouts(inline(computation))
+    """A module for XLA to run, whose `main` is the computation on row-major arrays, without its fusions."""
+    return _module(computation, "", as_written=False)
+
+
+def to_hlo(module: Module, large_constants: bool = True) -> str:
+    """HLO text that XLA's parser and ours read. It keeps fusions, foreign calls, layers and lines, but no layouts."""
+    try:
+        code = _jax.mlir.mlir_module_to_xla_computation(_module(module.entry, module.name, as_written=True))
+    except RuntimeError as error:
+        raise UnsupportedError(f"HLO cannot state {module.name}: {str(error)[:300]}") from None
+    options = _hlo.HloPrintOptions()
+    options.print_large_constants = large_constants
+    return code.as_hlo_module().to_string(options).rstrip() + "\n"
+
+
+def _module(computation: Computation, name: str, as_written: bool) -> str:
+    computation = in_opcodes_of_xla(normalize_layouts(inline(computation)))
     with new_context() as context, ir.Location.unknown():
         context.load_all_available_dialects()
         module = ir.Module.create()
+        if name:
+            module.operation.attributes["sym_name"] = ir.StringAttr.get(name)
         types = [[_type(value.shape) for value in group] for group in (computation.parameters, computation.roots)]
         attributes = {
             "sym_name": ir.StringAttr.get("main"),
             "function_type": ir.TypeAttr.get(ir.FunctionType.get(*types)),
         }
         main = ir.Operation.create("func.func", [], [], attributes, regions=1, ip=ir.InsertionPoint(module.body))
-        _fill(main.regions[0], computation, terminator="func.return")
+        _fill(main.regions[0], computation, as_written, terminator="func.return")
         try:
             module.operation.verify()
         except ir.MLIRError as error:
             raise UnsupportedError(f"StableHLO cannot state {computation.name}: {str(error)[:300]}") from None
-        return str(module)
+        return module.operation.get_asm(enable_debug_info=as_written)
 
 
 def _type(shape: Shape) -> Any:
@@ -60,34 +82,65 @@ def _type(shape: Shape) -> Any:
 
 
 def _fill(
-    region: Any, computation: Computation, captured: Sequence[Any] | None = None, terminator: str = "stablehlo.return"
+    region: Any,
+    computation: Computation,
+    as_written: bool,
+    captured: Sequence[Any] | None = None,
+    terminator: str = "stablehlo.return",
 ) -> None:
     """The parameters are the block's arguments, unless they are `captured` from outside."""
-    block = region.blocks.append(*[_type(value.shape) for value in computation.parameters if captured is None])
+    parameters = computation.parameters if captured is None else ()
+    block = region.blocks.append(*[_type(p.shape) for p in parameters], arg_locs=[_location(p) for p in parameters])
     with ir.InsertionPoint(block):
-        ir.Operation.create(terminator, [], _body(computation, list(block.arguments) if captured is None else captured))
+        ir.Operation.create(
+            terminator, [], _body(computation, list(block.arguments) if captured is None else captured, as_written)
+        )
 
 
-def _body(computation: Computation, arguments: Sequence[Any]) -> list[Any]:
+def _body(computation: Computation, arguments: Sequence[Any], as_written: bool) -> list[Any]:
     values: dict[Instruction, list[Any]] = {p: [a] for p, a in zip(computation.parameters, arguments, strict=True)}
     for instruction in computation.instructions[len(arguments) :]:
         if instruction.opcode == "get_tuple_element":
             values[instruction] = [values[instruction.operands[0]][instruction["index"]]]
         else:
-            values[instruction] = _operation(instruction, [values[operand][0] for operand in instruction.operands])
+            with _location(instruction) if as_written else ir.Location.current:
+                values[instruction] = _operation(instruction, [values[x][0] for x in instruction.operands], as_written)
     return [values[root][0] for root in computation.roots]
 
 
-def _operation(instruction: Instruction, operands: list[Any]) -> list[Any]:
+def _location(instruction: Instruction) -> Any:
+    source = instruction.source or Source()
+    frame = ir.Location.name(instruction.name, ir.Location.file(source.file, source.line, 0)) if source.file else None
+    return ir.Location.name(f"{source.scope}/{instruction.name}".lstrip("/"), frame)
+
+
+def _operation(instruction: Instruction, operands: list[Any], as_written: bool) -> list[Any]:
     opcode, types = instruction.opcode, [_type(shape) for shape in instruction.shapes]
-    if opcode in ("custom_call", "draw", "dft", "potrf", "getrf") or (opcode == "top_k" and not instruction["largest"]):
+    if as_written and opcode == "custom_call":
+        return _custom_call(instruction, operands, types)
+    if as_written and opcode == "fusion":
+        fusion = ir.Operation.create(
+            "mhlo.fusion", types, operands, {"fusion_kind": ir.Attribute.parse(_LOOP)}, regions=1
+        )
+        _fill(fusion.regions[0], instruction["body"], as_written, terminator="mhlo.return")
+        return list(fusion.results)
+    if as_written and opcode == "draw":
+        ends = [_constant(ops.constant(end, dtypes.U64)) for end in dtypes.U64.integer_range]
+        scalar, uniform = _constant(ops.constant(np.zeros(0, np.int64))), stablehlo.RngDistributionAttr.get("UNIFORM")
+        return list(ir.Operation.create("stablehlo.rng", types, [*ends, scalar], {"rng_distribution": uniform}).results)
+    if as_written and opcode == "fma":
+        return [stablehlo.add(stablehlo.multiply(*operands[:2]), operands[2])]
+    if as_written and opcode == "top_k":
+        attributes = {name: _attribute(name, value) for name, value in instruction.attributes.items()}
+        return list(ir.Operation.create("mhlo.topk", types, operands, attributes).results)
+    if opcode in ("custom_call", "draw") or (opcode == "top_k" and not instruction["largest"]):
         raise UnsupportedError("it cannot be restated for XLA", instruction)
     if opcode == "copy" or (opcode == "dynamic_slice" and not instruction.dims):  # StableHLO cannot parse the latter
         return operands
     if opcode == "fusion":
-        return _body(instruction["body"], operands)
+        return _body(instruction["body"], operands, as_written)
     if opcode == "attention":
-        return _body(attention.expanded(instruction), operands)
+        return _body(attention.expanded(instruction), operands, as_written)
     if opcode == "constant":
         return [_constant(instruction)]
     if opcode == "fma":  # not every jaxlib has it, and in f64 the product of narrower floats is exact
@@ -100,8 +153,35 @@ def _operation(instruction: Instruction, operands: list[Any]) -> list[Any]:
     regions = [instruction[region] for region in order] if order else list(instruction.computations())
     op = ir.Operation.create(name, types, operands, _attributes(instruction), regions=len(regions))
     for region, computation in zip(op.regions, regions, strict=True):
-        _fill(region, computation, captured)
+        _fill(region, computation, as_written, captured)
     return list(op.results)
+
+
+def _custom_call(instruction: Instruction, operands: list[Any], types: list[Any]) -> list[Any]:
+    """The importer keeps no types for a typed call's attributes. JAX's calls of LAPACK have only letters."""
+    config, target = dict(instruction["config"]), instruction["target"]
+    attributes = {"call_target_name": ir.StringAttr.get(target)}
+    attributes["has_side_effect"] = ir.BoolAttr.get(instruction["has_side_effect"])
+    for name in ("operand_layouts", "result_layouts"):
+        if name in config:
+            layouts = (f"dense<{list(each) or ''}> : tensor<{len(each)}xindex>" for each in config.pop(name))
+            attributes[name] = ir.Attribute.parse(f"[{', '.join(layouts)}]")
+    if isinstance(text := config.get("backend_config"), str | bytes):
+        attributes["backend_config"] = ir.StringAttr.get(text)
+    elif target.endswith("_ffi") or config.keys() - {"refusal", "called_computations"}:
+        letter = ir.IntegerType.get_unsigned(8) if target.startswith("lapack_") else ir.IntegerType.get_signless(64)
+        plain = {name: _typed(value, letter) for name, value in config.items() if name != "called_computations"}
+        attributes["backend_config"] = ir.DictAttr.get(plain)
+        attributes["api_version"] = ir.IntegerAttr.get(ir.IntegerType.get_signless(32), _TYPED_CALLS)
+    return list(ir.Operation.create("stablehlo.custom_call", types, operands, attributes).results)
+
+
+def _typed(value: Any, integer: Any) -> Any:
+    if isinstance(value, bool):
+        return ir.BoolAttr.get(value)
+    if isinstance(value, int):
+        return ir.Attribute.parse(f"{value} : {integer}")
+    return ir.FloatAttr.get_f64(value) if isinstance(value, float) else ir.StringAttr.get(str(value))
 
 
 def _constant(instruction: Instruction) -> Any:
@@ -110,7 +190,8 @@ def _constant(instruction: Instruction) -> Any:
         shape = shape.with_dtype(dtypes.F32)
         array = array.astype(np.float32)
     value = ir.DenseElementsAttr.get(np.frombuffer(array.tobytes(), np.uint8), type=_type(shape))
-    return stablehlo.convert(_type(instruction.shape), stablehlo.constant(value))
+    constant = stablehlo.constant(value)
+    return constant if shape is instruction.shape else stablehlo.convert(_type(instruction.shape), constant)
 
 
 def _attributes(instruction: Instruction) -> dict[str, Any]:

@@ -9,23 +9,24 @@ from dataclasses import dataclass
 import numpy as np
 
 from emitters.ir.fusion import Fusion
-from fusion.checking.export import to_stablehlo
-from fusion.checking.reference import Xla, difference
+from fusion.checking.referee import Referee
+from fusion.checking.reference import Xla
 from fusion.compiler import Planned, load
 from fusion.options import Options
 from fusion.planning.kernels import SharedKernel
+from fusion.planning.origins import origins
 from fusion.planning.steps import Block, Launch, View
 from fusion.runtime.arrays import logical_view
 from hlo.errors import UnsupportedError
 from hlo.ir import Instruction
+from hlo.provenance import Source
 from hlo.shape import Shape
 
 # Python takes about a tenth of a millisecond for each, and a loop may run millions.
 MAX_LAUNCHES = 100_000
 
 _NONE_DIFFERS = (
-    "no kernel differs from XLA on the same inputs: either small roundings add up, or the fault lies in a rewrite of "
-    "the HLO or in the buffers"
+    "no kernel differs from XLA on the same inputs, so the fault lies in a rewrite of the HLO or in the buffers"
 )
 
 _Function = Callable[..., list[np.ndarray]]
@@ -38,19 +39,19 @@ class Finding:
     kernel: SharedKernel | None
     detail: str
     unchecked: tuple[str, ...]
+    source: Source
 
     def __str__(self) -> str:
         text = self.detail
         if self.kernel:
-            plan = self.kernel.plan
-            where = f" at {plan.hero.source}" if plan.hero.source else ""
+            plan, where = self.kernel.plan, self.source.described()
             text = f"the first kernel that differs is {self.kernel.name} ({plan.emitter}){where}: {text}"
         return text + (f"\nXLA cannot run these alone: {', '.join(self.unchecked)}" if self.unchecked else "")
 
 
 class _Stop(Exception):
-    def __init__(self, kernel: SharedKernel | None, detail: str) -> None:
-        self.kernel, self.detail = kernel, detail
+    def __init__(self, kernel: SharedKernel | None, detail: str, fusion: Fusion | None = None) -> None:
+        self.kernel, self.detail, self.fusion = kernel, detail, fusion
 
 
 def first_difference(
@@ -60,8 +61,9 @@ def first_difference(
     try:
         stepper.run(planned.block, arguments)
     except _Stop as stop:
-        return Finding(stop.kernel, stop.detail, tuple(stepper.unchecked))
-    return Finding(None, _NONE_DIFFERS, tuple(stepper.unchecked))
+        source = origins(planned.block)[stop.fusion].source if stop.fusion else Source()
+        return Finding(stop.kernel, stop.detail, tuple(stepper.unchecked), source)
+    return Finding(None, _NONE_DIFFERS, tuple(stepper.unchecked), Source())
 
 
 def _as(array: np.ndarray, shape: Shape) -> np.ndarray:
@@ -76,7 +78,7 @@ class _Stepper:
     def __init__(self, planned: Planned, options: Options, xla: Xla, tolerance: float | None) -> None:
         self._planned, self._options, self._xla, self._tolerance = planned, options, xla, tolerance
         self._kernels = {call.plan.fusion: kernel for kernel in planned.kernels for call in kernel.calls}
-        self._functions: dict[SharedKernel, tuple[_Function, _Function | None]] = {}
+        self._functions: dict[SharedKernel, tuple[_Function, Referee | None]] = {}
         self._launches: Counter[SharedKernel] = Counter()
         self._budget = MAX_LAUNCHES
         self.unchecked: list[str] = []
@@ -113,18 +115,18 @@ class _Stepper:
         self._budget -= 1
         self._launches[kernel] += 1
         if kernel not in self._functions:
-            self._functions[kernel] = load(self._planned.alone(kernel), self._options), self._reference(kernel)
-        ours, theirs = self._functions[kernel]
+            self._functions[kernel] = load(self._planned.alone(kernel), self._options), self._referee(kernel)
+        ours, referee = self._functions[kernel]
         outputs = ours(*inputs)
-        if theirs is not None:
-            expected = theirs(*_logical(fusion, fusion.inputs, inputs))
-            if found := difference(_logical(fusion, fusion.outputs, outputs), expected, self._tolerance):
-                raise _Stop(kernel, f"in its launch number {self._launches[kernel]}, {found}")
+        if referee is not None:
+            arguments, results = _logical(fusion, fusion.inputs, inputs), _logical(fusion, fusion.outputs, outputs)
+            if found := referee.judge(arguments, results).fault:
+                raise _Stop(kernel, f"in its launch number {self._launches[kernel]}, {found}", fusion)
         return outputs
 
-    def _reference(self, kernel: SharedKernel) -> _Function | None:
+    def _referee(self, kernel: SharedKernel) -> Referee | None:
         try:
-            return self._xla.compile(to_stablehlo(kernel.plan.fusion.as_computation()))
+            return Referee(self._xla, kernel.plan.fusion.as_computation(), self._tolerance)
         except UnsupportedError:
             self.unchecked.append(kernel.name)
             return None

@@ -54,12 +54,16 @@ def difference(got: Sequence[np.ndarray], expected: Sequence[np.ndarray], tolera
     for number, (ours, theirs) in enumerate(zip(got, expected, strict=True)):
         if ours.shape != theirs.shape or ours.dtype != theirs.dtype:
             return f"result {number} is {ours.dtype}{list(ours.shape)}, but XLA's is {theirs.dtype}{list(theirs.shape)}"
-        wrong = ~_agree(ours.ravel(), theirs.ravel(), tolerance)
+        wrong = ~agree(ours, theirs, tolerance)
         if wrong.any():
             at = tuple(map(int, np.unravel_index(wrong.argmax(), ours.shape)))
             where = f"result {number} differs in {wrong.sum():,} of {wrong.size:,} elements"
             return f"{where}, first at {list(at)}: {ours[at]!s}, but XLA has {theirs[at]!s}"
     return None
+
+
+def agree(ours: np.ndarray, theirs: np.ndarray, tolerance: float | None) -> np.ndarray:
+    return _agree(ours.ravel(), theirs.ravel(), tolerance).reshape(ours.shape)
 
 
 def _agree(ours: np.ndarray, theirs: np.ndarray, tolerance: float | None) -> np.ndarray:

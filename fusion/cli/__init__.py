@@ -19,7 +19,7 @@ from contextlib import suppress
 from types import ModuleType
 from typing import NoReturn
 
-from fusion.cli.output import printable
+from fusion.wording import printable
 from hlo.errors import FusionError
 
 COMMANDS = ("run", "explain", "emit", "bench", "tune", "build")

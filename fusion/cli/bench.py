@@ -16,9 +16,11 @@ from fusion.cli.arrays import random_arrays
 from fusion.cli.inputs import add_input_arguments, given_arrays, specialized_module
 from fusion.cli.ladder import run_ladder
 from fusion.cli.limits import try_once
-from fusion.cli.output import printable, write_output
+from fusion.cli.output import write_output
 from fusion.cli.source import add_source_arguments, find_kernel, options_from
 from fusion.compiler import Planned, load, plan, refuse_foreign
+from fusion.explaining.page import report_page
+from fusion.explaining.report import module_report
 from fusion.measuring import plots
 from fusion.measuring.benchmark import Benchmark, KernelResult, size_text
 from fusion.measuring.costs import kernel_cost
@@ -26,9 +28,11 @@ from fusion.measuring.roofline import Roofline
 from fusion.measuring.timing import best_seconds, kernel_timings
 from fusion.measuring.trace import trace_json
 from fusion.options import Options
-from fusion.wording import counted
+from fusion.planning.origins import origins
+from fusion.wording import counted, microseconds, printable, table
 from hlo.errors import FusionError, UnsupportedError
 from hlo.ir import Computation
+from hlo.provenance import Attribution
 
 _ALONE_SHARE = 0.2  # of --seconds, for each side of each kernel
 
@@ -42,6 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--no-xla", action="store_true", help="leave out the comparison with XLA")
     parser.add_argument("--json", action="store_true", help="print every kernel's figures as JSON")
     parser.add_argument("--plot", metavar="FILE", help="draw the roofline and the times as .png, .svg or .pdf")
+    parser.add_argument("--html", metavar="FILE", help="write the page of `explain`, with the measured times")
     parser.add_argument("--trace", metavar="FILE", help="write a trace for ui.perfetto.dev")
 
 
@@ -64,6 +69,8 @@ def main(arguments: argparse.Namespace) -> int:
     print(_as_json(benchmark) if arguments.json else printable("\n".join(_table(benchmark, arguments.top))))
     if arguments.trace:
         write_output(arguments.trace, trace_json(benchmark))
+    if arguments.html:
+        write_output(arguments.html, _page(planned, benchmark))
     if figure:
         plots.draw_benchmark(figure, benchmark)
         write_output(arguments.plot, plots.figure_bytes(figure, arguments.plot))
@@ -76,10 +83,13 @@ def _measure(
     executable, roofline, budget = load(planned, options), Roofline(options), arguments.seconds
     inputs = try_once(executable, given, arguments)
     timings = kernel_timings(load(planned, replace(options, profile=True)), inputs, budget)
-    results = {}
+    results, launched = {}, origins(planned.block)
     for kernel, (calls, seconds) in zip(planned.kernels, timings, strict=True):
         cost = kernel_cost(kernel.plan)
-        results[kernel] = KernelResult(kernel.name, kernel.plan.emitter, cost, calls, seconds, *roofline.bound(cost))
+        origin = Attribution.of([launched[call.plan.fusion].source for call in kernel.calls])
+        results[kernel] = KernelResult(
+            kernel.name, kernel.plan.emitter, origin, cost, calls, seconds, *roofline.bound(cost)
+        )
     peak = roofline.peak()
     if not roofline.bandwidths:
         roofline.bandwidth(0)
@@ -95,6 +105,13 @@ def _measure(
         results[kernel] = replace(results[kernel], alone=ours, xla=xla)
     cpu, bandwidths = planned.config.target.cpu, dict(sorted(roofline.bandwidths.items()))
     return Benchmark(planned.module.name, cpu, options.threads, peak, bandwidths, *whole, list(results.values()))
+
+
+def _page(planned: Planned, benchmark: Benchmark) -> str:
+    report = module_report(planned, planned.kernels)
+    for facts, result in zip(report["kernels"], benchmark.kernels, strict=True):
+        facts["measured_seconds"] = result.total_seconds
+    return report_page(report, planned, planned.kernels)
 
 
 class _Race:
@@ -120,29 +137,30 @@ class _Race:
         return seconds[0], seconds[1] if len(seconds) > 1 else None
 
 
-def _microseconds(seconds: float | None) -> str:
-    return "-" if seconds is None else f"{seconds * 1e6:.{1 if seconds >= 1e-5 else 3}f}"
-
-
 def _table(benchmark: Benchmark, top: int) -> Iterator[str]:
     rates = ", ".join(f"{rate / 1e9:.0f} over {size_text(size)}" for size, rate in benchmark.bandwidths.items())
     yield f"{benchmark.name} on {benchmark.cpu} with {counted(benchmark.threads, 'thread')}"
     yield f"roofline: {benchmark.peak_flops / 1e9:.0f} GFLOP/s in f32; GB/s: {rates}"
     kernels, compared = benchmark.slowest, any(kernel.alone for kernel in benchmark.kernels)
     total = sum(kernel.total_seconds for kernel in kernels) or 1
-    head = f"{'share':>6} {'calls':>7} {'us':>10} {'GB/s':>7} {'GFLOP/s':>8} {'of roofline':>13}"
-    yield f"\n{head}{' alone us     XLA us'.rjust(22) * compared}  kernel"
-    for kernel in kernels[:top]:
-        row = f"{kernel.total_seconds / total:6.1%} {kernel.calls:7} {_microseconds(kernel.seconds):>10}"
-        row += f" {kernel.rate(kernel.cost.bytes) / 1e9:7.1f} {kernel.rate(kernel.cost.flops) / 1e9:8.1f}"
-        row += f" {kernel.rate(kernel.least_seconds):5.0%} {kernel.bound:7}"
-        row += f" {_microseconds(kernel.alone):>10} {_microseconds(kernel.xla):>10}" * compared
-        yield f"{row}  {kernel.name} ({kernel.emitter})"
+    heads = ("share", "calls", "us", "GB/s", "GFLOP/s", "of roofline", "alone us", "XLA us", "kernel", "line", "layer")
+    rows = [
+        (
+            *(f"{kernel.total_seconds / total:.1%}", str(kernel.calls), microseconds(kernel.seconds)),
+            *(f"{kernel.rate(amount) / 1e9:.1f}" for amount in (kernel.cost.bytes, kernel.cost.flops)),
+            f"{kernel.rate(kernel.least_seconds):.0%} {kernel.bound:7}",
+            *(microseconds(seconds) * compared for seconds in (kernel.alone, kernel.xla)),
+            f"{kernel.name} ({kernel.emitter})",
+            *(kernel.origin.short_lines, kernel.origin.short_layer),
+        )
+        for kernel in kernels[:top]
+    ]
+    yield from ("", *table(heads, rows, figures=8))
     if rest := kernels[top:]:
-        yield f"{sum(kernel.total_seconds for kernel in rest) / total:6.1%} in {len(rest)} more"
-    line = f"\na call from Python: {_microseconds(benchmark.seconds)} us"
+        yield f"{sum(kernel.total_seconds for kernel in rest) / total:5.1%} in {len(rest)} more"
+    line = f"\na call from Python: {microseconds(benchmark.seconds)} us"
     if benchmark.xla:
-        line += f", XLA {_microseconds(benchmark.xla)} us, speedup {benchmark.xla / benchmark.seconds:.2f}x"
+        line += f", XLA {microseconds(benchmark.xla)} us, speedup {benchmark.xla / benchmark.seconds:.2f}x"
     yield line + (", and XLA cannot run the module" if compared and not benchmark.xla else "")
 
 
@@ -151,6 +169,9 @@ def _as_json(benchmark: Benchmark) -> str:
         {
             "name": kernel.name,
             "emitter": kernel.emitter,
+            "layer": kernel.origin.layer,
+            "backward": kernel.origin.backward,
+            "sources": kernel.origin.lines,
             "calls": kernel.calls,
             "seconds": kernel.seconds,
             "bytes": kernel.cost.bytes,

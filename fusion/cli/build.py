@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import argparse
 
-from fusion.cli.output import STANDARD_STREAM, printable, write_output
+from fusion.cli.output import STANDARD_STREAM, write_output
 from fusion.cli.source import add_source_arguments, find_kernel, module_from, options_from, source_from
 from fusion.compiler import plan
 from fusion.standalone import build_standalone
+from fusion.wording import printable
 from hlo.errors import FusionError
 
 

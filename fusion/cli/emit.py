@@ -9,21 +9,26 @@ from mlir import ir
 
 from emitters.values.builder.core import new_context
 from fusion import toolchain
-from fusion.cli.output import STANDARD_STREAM, printable, write_output
+from fusion.checking.export import to_hlo
+from fusion.checking.rewrites import with_signature
+from fusion.cli.output import STANDARD_STREAM, write_output
 from fusion.cli.source import add_source_arguments, find_kernel, module_from, options_from, source_from
 from fusion.compiler import Planned, plan
 from fusion.options import Options
 from fusion.planning.kernels import SharedKernel
+from fusion.wording import printable
 from hlo.errors import FusionError
 from hlo.ir import Module
 from hlo.passes import pipeline
 from hlo.printer import print_module
+from hlo.read import DynamicShapeError, ElidedConstantError
 
 _STAGE_HELP = (
     "imported, hlo (optimized), fusions, program (the buffers and the steps), mlir (the scheduled kernels: the "
     "default), emitted (with the driver), llvm, asm, object, or the name of a pass. For a GPU: ptx, amdgcn or spirv, "
     "and launch (their description). `list` names them all"
 )
+_AFTER_MLIR = ("llvm-unoptimized", "llvm", "asm", "object")
 _RUNNABLE = ("object", "ptx", "spirv")
 
 
@@ -36,9 +41,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(arguments: argparse.Namespace) -> int:
     options, wanted = options_from(arguments), arguments.stage
     # A constant that the text leaves out is as good as any for looking at, but an object file is for running.
-    module = module_from(source_from(arguments), arguments, allow_elided=wanted not in _RUNNABLE)
+    source, elided = source_from(arguments), False
+    try:
+        module = module_from(source, arguments, allow_elided=wanted not in (*_RUNNABLE, "hlo"))
+    except (ElidedConstantError, DynamicShapeError):
+        if wanted != "hlo":
+            raise
+        module, elided = module_from(source, arguments, allow_elided=True), True
     names: list[str] = []
-    for name, text in _stages(module, options, arguments.kernel, wanted):
+    for name, text in _stages(module, options, arguments.kernel, wanted, elided):
         names.append(name if name not in names else f"{name}.{sum(n.split('.')[0] == name for n in names) + 1}")
         if names[-1] == wanted:
             write_output(arguments.output, printable(text) if isinstance(text, str) else text)
@@ -50,38 +61,43 @@ def main(arguments: argparse.Namespace) -> int:
 
 
 def _stages(
-    module: Module, options: Options, kernel_name: str | None, wanted: str
+    module: Module, options: Options, kernel_name: str | None, wanted: str, elided: bool
 ) -> Iterator[tuple[str, str | bytes]]:
     """Each stage as it is reached. Text that takes work to make is left empty unless it is `wanted`."""
     if not kernel_name:
         yield "imported", print_module(module) if wanted == "imported" else ""
         optimized = module
-        if wanted not in ("fusions", "program", "mlir", "llvm", "asm", "object"):
+        if wanted not in ("fusions", "program", "mlir", *_AFTER_MLIR):
             for name, optimized in pipeline.stages(module, options.strict_ieee):
                 yield name, print_module(optimized) if wanted.split(".")[0] == name else ""
-            yield "hlo", print_module(optimized) if wanted == "hlo" else ""
+            optimized = optimized.map(lambda entry: with_signature(entry, module.entry))
+            yield "hlo", to_hlo(optimized, not elided) if wanted == "hlo" else ""
     planned = plan(module, options)
     kernels = [find_kernel(planned, kernel_name)] if kernel_name else planned.kernels
     if kernel_name:
-        yield "hlo", _fusion_text(kernels[0])
+        yield "hlo", to_hlo(_alone(kernels[0]), not elided) if wanted == "hlo" else ""
+        yield "fusions", _fusion_text(kernels[0])
     else:
         yield "fusions", "\n".join(map(_fusion_text, kernels)) if wanted == "fusions" else ""
         yield "program", str(planned.program)
     numbers = map(planned.kernels.index, kernels)
-    yield "mlir", "".join(map(planned.kernel_text, numbers)) if wanted == "mlir" else ""
+    yield "mlir", planned.kernel_text(*numbers) if wanted == "mlir" else ""
     if planned.config.target.is_gpu:
         from fusion.gpu import exits
 
         yield from exits.stages(planned.alone(kernels[0]) if kernel_name else planned, wanted)
         return
-    yield from toolchain.stages(_modules(planned, kernels[0] if kernel_name else None, options), planned.config)
+    modules = _modules(planned, kernels[0] if kernel_name else None, options)
+    yield from toolchain.stages(modules, planned.config, with_mlir=wanted not in _AFTER_MLIR)
 
 
 def _fusion_text(kernel: SharedKernel) -> str:
     plan = kernel.plan
-    return f"// {kernel.name}: {plan.emitter}, {plan.work}\n" + print_module(
-        Module(kernel.name, plan.fusion.as_computation())
-    )
+    return f"// {kernel.name}: {plan.emitter}, {plan.work}\n{print_module(_alone(kernel))}"
+
+
+def _alone(kernel: SharedKernel) -> Module:
+    return Module(kernel.name, kernel.plan.fusion.as_computation())
 
 
 def _modules(planned: Planned, kernel: SharedKernel | None, options: Options) -> list[ir.Module]:

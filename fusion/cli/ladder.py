@@ -9,13 +9,13 @@ from dataclasses import asdict
 
 from fusion.cli.inputs import given_arrays, specialized_module
 from fusion.cli.limits import try_once
-from fusion.cli.output import printable, write_output
+from fusion.cli.output import write_output
 from fusion.cli.source import find_kernel
 from fusion.compiler import plan
 from fusion.measuring import plots
 from fusion.measuring.ladder import Rung, climb, draw_ladder
 from fusion.options import Options
-from fusion.wording import counted
+from fusion.wording import counted, printable
 from hlo.errors import FusionError
 from hlo.ir import Module
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 import secrets
 import sys
 from pathlib import Path
@@ -12,13 +11,6 @@ from hlo.errors import FusionError
 
 STANDARD_STREAM = "-"
 FAILED_CHECK = 1  # an exit status
-
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
-
-
-def printable(text: str) -> str:
-    """`text` with its control characters spelled out, so that a name from a dump cannot steer a terminal."""
-    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def write_output(destination: str | Path, contents: str | bytes) -> None:

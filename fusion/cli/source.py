@@ -28,7 +28,9 @@ _SHAPE = re.compile(r"(\w+)\[((?:[0-9]{1,18}(?:, ?[0-9]{1,18})*)?)\]")
 
 def add_source_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", help="a file of HLO or StableHLO, an XLA dump folder, or - for standard input")
-    parser.add_argument("--module", metavar="NAME", help="which module of a dump folder, by its name or number")
+    parser.add_argument(
+        "--module", metavar="NAME", help="which module of a dump folder or a file, by its name or number"
+    )
     parser.add_argument("--kernel", metavar="NAME", help="only this kernel")
     parser.add_argument("--reform", action="store_true", help="dissolve the source's fusions and form our own")
     parser.add_argument("--shapes", metavar="'f32[8,4] ...'", help="the arguments of a source with dynamic shapes")

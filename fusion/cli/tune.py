@@ -12,7 +12,7 @@ from functools import partial
 from fusion.cli.arrays import random_arrays
 from fusion.cli.inputs import add_input_arguments, given_arrays, specialized_module
 from fusion.cli.limits import check_memory, try_once
-from fusion.cli.output import FAILED_CHECK, printable
+from fusion.cli.output import FAILED_CHECK
 from fusion.cli.source import add_source_arguments, find_kernel, options_from
 from fusion.compiler import Planned, load, plan, refuse_foreign
 from fusion.measuring.timing import kernel_timings
@@ -20,6 +20,7 @@ from fusion.options import Options
 from fusion.planning.kernels import SharedKernel
 from fusion.tuning.records import records_folder, tuning_fields
 from fusion.tuning.search import KernelSearch, Outcome
+from fusion.wording import printable
 from hlo.errors import FusionError
 
 _LEAST_SHARE = 0.005  # of the module's time; a kernel with less is not worth tuning

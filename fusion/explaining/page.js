@@ -185,23 +185,27 @@ function drawKernel(kernel) {
 
 function drawModule() {
   const facts = [
-    ["target", [`${report.target} (${report.cpu})`]], ["threads", [report.threads]],
-    ["arena", [`${report.arena_bytes} bytes`]], ["foreign", report.foreign_calls],
+    ["target", [`${report.target} (${report.cpu})${report.threads ? `, threads: ${report.threads}` : ""}`]],
+    ["arena", [`${report.arena_bytes.toLocaleString("en")} bytes`]], ["opaque", report.opaque],
   ];
+  const graph = make("details", {}, make("summary", {}, "The graph of fusions"));
+  graph.addEventListener("toggle", () => graph.append(drawGraph(report.graph)), { once: true });
   return [
     make("h1", {}, report.module), drawFacts(facts.filter(([, rows]) => rows.length)),
-    make("h2", {}, "The graph of fusions"), drawGraph(report.graph),
+    ...drawOverview(report), ...(report.kernels.length === 1 ? drawKernel(report.kernels[0]) : [graph]),
   ];
 }
 
 const main = make("main", {}), overview = make("a", { href: "#module" }, make("b", {}, report.module));
-const filter = make("input", { type: "search", placeholder: "Kernel or emitter", "aria-label": "Filter the kernels" });
+const filter = make("input", { type: "search", placeholder: "Kernel, emitter or layer", "aria-label": "Filter the kernels" });
 const links = report.kernels.map((kernel, n) =>
-  make("a", { href: `#${n}` }, kernel.name, " ", make("small", {}, kernel.emitter)));
-filter.addEventListener("input", () => links.forEach((link) => (link.hidden = !link.textContent.includes(filter.value))));
+  make("a", { href: `#${n}` }, kernel.name, " ", make("small", { title: kernel.layer }, kernel.emitter)));
+filter.addEventListener("input", () => links.forEach((link, n) => {
+  link.hidden = ![link.textContent, ...report.kernels[n].launches.map((each) => each.layer)].join(" ").includes(filter.value);
+}));
 
 function show() {
-  const wanted = location.hash.slice(1) || (links.length === 1 ? "0" : "module"), chosen = links[Number(wanted)];
+  const wanted = location.hash.slice(1) || "module", chosen = links[Number(wanted)];
   for (const link of [overview, ...links]) link.removeAttribute("aria-current");
   (chosen ?? overview).setAttribute("aria-current", "page");
   main.replaceChildren(...(chosen ? drawKernel(report.kernels[Number(wanted)]) : drawModule()));

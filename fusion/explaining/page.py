@@ -12,12 +12,11 @@ from typing import Any
 from mlir import ir
 
 from emitters.values.builder.core import new_context
-from emitters.work_maps import work_maps
 from fusion import toolchain
 from fusion.compiler import Planned
 from fusion.explaining.graphs import fusion_graph, module_graph
-from fusion.explaining.report import Report, array_names, reads
-from fusion.explaining.text import sections
+from fusion.explaining.report import Report, array_names, reads, stated_work_maps
+from fusion.explaining.text import opaque_rows, sections
 from fusion.planning.kernels import SharedKernel
 from hlo.errors import FusionError
 from hlo.ir import Instruction
@@ -27,6 +26,11 @@ from indexing.expr import Atom, Division, Expr, Mod
 
 # A kernel's stages are a few hundred kilobytes of text, so only the costliest kernels of a large module get them all.
 KERNELS_WITH_STAGES = 16
+
+_IN_OVERVIEW = (
+    "name", "emitter", "layer", "backward", "source", "line", "calls", "launches", "predicted_seconds",
+    "measured_seconds",
+)  # fmt: skip
 
 _PAGE = """<!DOCTYPE html>
 <html lang="en">
@@ -45,15 +49,18 @@ _PAGE = """<!DOCTYPE html>
 
 
 def report_page(report: Report, planned: Planned, kernels: Sequence[SharedKernel]) -> str:
-    weights = [facts["flops"] + facts["bytes"]["read"] + facts["bytes"]["written"] for facts in report["kernels"]]
+    """A kernel's report may also have `measured_seconds`, of all its calls in one run of the module."""
+    weights = [
+        facts.get("measured_seconds", facts["calls"] * facts["predicted_seconds"]) for facts in report["kernels"]
+    ]
     staged = sorted(range(len(kernels)), key=lambda number: -weights[number])[:KERNELS_WITH_STAGES]
     numbers = {call.plan.fusion: number for number, kernel in enumerate(kernels) for call in kernel.calls}
     data = report | {
         "graph": module_graph(planned.block, numbers),
+        "opaque": list(opaque_rows(report)),
         "kernels": [
             {
-                "name": kernel.name,
-                "emitter": kernel.plan.emitter,
+                **{key: facts[key] for key in _IN_OVERVIEW if key in facts},
                 "sections": [section for section in sections(facts) if section[1]],
                 "graph": fusion_graph(kernel.plan),
                 "touches": _touches(kernel),
@@ -62,9 +69,13 @@ def report_page(report: Report, planned: Planned, kernels: Sequence[SharedKernel
             for number, (kernel, facts) in enumerate(zip(kernels, report["kernels"], strict=True))
         ],
     }
-    style, code = ((resources.files(__package__) / name).read_text("utf-8") for name in ("page.css", "page.js"))
+    style, code = _resource("page.css"), _resource("overview.js") + _resource("page.js")
     text = json.dumps(data, separators=(",", ":")).replace("<", "\\u003c")
     return _PAGE.format(style=style, code=code, style_hash=_hash(style), code_hash=_hash(code), data=text)
+
+
+def _resource(name: str) -> str:
+    return (resources.files(__package__) / name).read_text("utf-8")
 
 
 def _hash(text: str) -> str:
@@ -104,7 +115,7 @@ def _lowered(planned: Planned, kernel: SharedKernel) -> Iterator[tuple[str, str 
 def _touches(kernel: SharedKernel) -> dict[str, Any]:
     """What a work item touches, or where the emitter states no work maps, what an element of the first output reads."""
     plan, fusion = kernel.plan, kernel.plan.fusion
-    accesses: list[tuple[Instruction, bool, IndexingMap]] = list(work_maps(plan))
+    accesses: list[tuple[Instruction, bool, IndexingMap]] = list(stated_work_maps(plan, []))
     by_work = bool(accesses)
     if not by_work:
         output = fusion.outputs[0]

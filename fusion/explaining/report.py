@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from emitters.ir.fusion import Fusion
-from emitters.work_maps import work_maps
+from emitters.ir.plan import KernelPlan
+from emitters.ir.target import Config
+from emitters.work_maps import WorkMap, work_maps
 from fusion.compiler import Planned
 from fusion.explaining.schedules import describe_schedule
-from fusion.measuring.costs import kernel_cost
+from fusion.measuring.costs import kernel_cost, predicted_seconds
 from fusion.planning.kernels import SharedKernel
+from fusion.planning.origins import Origin, origins, working_ops
 from hlo.errors import UnsupportedError
 from hlo.ir import Instruction
+from hlo.provenance import Attribution, Source
+from hlo.read.opaque import site_refusal
 from indexing import IndexingMap, fusion_maps
 
 Report = dict[str, Any]
@@ -24,22 +29,55 @@ class Read(NamedTuple):
     map: IndexingMap
 
 
-def module_report(planned: Planned, kernels: Sequence[SharedKernel]) -> Report:
-    config, reports = planned.config, [_kernel_report(kernel) for kernel in kernels]
-    if config.target.is_gpu:
+def module_report(planned: Planned, kernels: Sequence[SharedKernel], detailed: bool = True) -> Report:
+    """Without `detailed`, a kernel has only what the overview shows, which is much quicker to find."""
+    config, found = planned.config, origins(planned.block)
+    reports = [_overview(kernel, config, found) for kernel in kernels]
+    if detailed:
+        reports = [_detailed(report, kernel) for report, kernel in zip(reports, kernels, strict=True)]
+    if config.target.is_gpu and detailed:
         from fusion.gpu.resources import kernel_resources
 
         resources = kernel_resources(planned)
         for report, kernel in zip(reports, kernels, strict=True):
             report["gpu"] = resources[kernel.symbol]._asdict()
+    sites = [(site, found[site]) for site in found if isinstance(site, Instruction)]
     return {
         "module": planned.module.name,
         "target": config.target.name,
         "cpu": config.target.cpu,
-        "threads": config.threads,
+        "threads": None if config.target.is_gpu else config.threads,
         "arena_bytes": planned.program.arena_bytes,
-        "foreign_calls": sorted({site["target"] for site in planned.program.foreign_sites}),
+        "foreign_calls": sorted({site["target"] for site, _ in sites}),
+        "opaque": [
+            {"name": site.name, "target": site["target"], "reason": site_refusal(site), **_launch(origin)}
+            for site, origin in sites
+        ],
         "kernels": reports,
+    }
+
+
+def _where(sources: Sequence[Source]) -> Report:
+    common = Attribution.of(sources)
+    line = {"source": "".join(common.lines[:1]), "line": common.short_lines}
+    return {"layer": common.layer, "backward": common.backward, **line}
+
+
+def _launch(origin: Origin) -> Report:
+    return _where([origin.source]) | {"scope": origin.source.scope, "calls": origin.runs, "exact": origin.exact}
+
+
+def _overview(kernel: SharedKernel, config: Config, found: Mapping[Any, Origin]) -> Report:
+    launches, cost = [found[call.plan.fusion] for call in kernel.calls], kernel_cost(kernel.plan)
+    return {
+        "name": kernel.name,
+        "emitter": kernel.plan.emitter,
+        **_where([launch.source for launch in launches]),
+        "calls": sum(launch.runs for launch in launches),
+        "predicted_seconds": predicted_seconds(kernel, config),
+        "launches": list(map(_launch, launches)),
+        "bytes": {"read": cost.read_bytes, "written": cost.written_bytes, "scratch": kernel.plan.scratch_bytes},
+        "flops": cost.flops,
     }
 
 
@@ -66,20 +104,29 @@ def reads(fusion: Fusion, notes: list[str]) -> Iterator[Read]:
             yield from (Read(output, value, found) for found in maps.get(parameter, ()))
 
 
-def _kernel_report(kernel: SharedKernel) -> Report:
+def stated_work_maps(plan: KernelPlan, notes: list[str]) -> list[WorkMap]:
+    try:
+        return work_maps(plan)
+    except UnsupportedError as error:
+        notes.append(f"no work maps: {error}")
+        return []
+
+
+def _detailed(overview: Report, kernel: SharedKernel) -> Report:
     plan, notes = kernel.plan, list[str]()
-    fusion, hero, work, cost = plan.fusion, plan.hero, plan.work, kernel_cost(plan)
+    fusion, hero, work = plan.fusion, plan.hero, plan.work
     names = array_names(fusion)
 
     def array(value: Instruction) -> Report:
         return {"name": names[value], "shape": str(fusion.stored_shape(value))}
 
-    sources = (op.source for call in kernel.calls for op in call.plan.fusion.instructions)
+    every = (op for call in kernel.calls for op in working_ops(call.plan.fusion))
+    sources = list(dict.fromkeys(op.source for op in every if op.source))
+    best = max((source.rank for source in sources), default=0)
+    lines = (str(source) for source in sources if source.rank == best)
     overwritten = {number: names[fusion.inputs[source]] for number, source in plan.aliases.items()}
-    return {
-        "name": kernel.name,
+    return overview | {
         "fusions": [call.plan.fusion.name for call in kernel.calls],
-        "emitter": plan.emitter,
         "hero": {"name": hero.name, "opcode": hero.opcode, "shape": ", ".join(map(str, hero.shapes))},
         "refusals": [{"emitter": emitter, "reason": reason} for emitter, reason in plan.refusals],
         "inputs": [array(value) for value in fusion.inputs],
@@ -90,11 +137,11 @@ def _kernel_report(kernel: SharedKernel) -> Report:
         ],
         "work_dimensions": {"groups": work.groups, "items": work.items, "tile": list(work.tile)},
         "work_maps": [
-            {"array": names[each.array], "written": each.written, "map": str(each.map)} for each in work_maps(plan)
+            {"array": names[each.array], "written": each.written, "map": str(each.map)}
+            for each in stated_work_maps(plan, notes)
         ],
         "schedule": describe_schedule(plan.schedule),
-        "bytes": {"read": cost.read_bytes, "written": cost.written_bytes, "scratch": plan.scratch_bytes},
-        "flops": cost.flops,
-        "sources": list(dict.fromkeys(filter(None, (hero.source, *sources)))),
+        "sources": list(dict.fromkeys(filter(None, (overview["source"], *lines)))),
+        "layers": list(dict.fromkeys(source.layer for source in sources if source.layer)),
         "notes": notes,
     }

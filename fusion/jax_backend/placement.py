@@ -106,9 +106,8 @@ class Placement:
         ops = [op for function in functions(module).values() for op in nested_ops(function)[1:] if len(op.results)]
         ops = [op for op in ops if not self.stays(op) and op.name not in ("func.call", "stablehlo.constant")]
         named = [op for op in ops if op.name.partition(".")[2] == name]
-        on_line = [
-            op for op in named or ops if instruction.source and decoder.location(op.location)[1] == instruction.source
-        ]
+        line = str(instruction.source or "")
+        on_line = [op for op in named or ops if line and str(decoder.location(op.location)[1]) == line]
         for op in on_line or named:
             self._leave(op, str(error), foreign=False)
 
@@ -125,4 +124,4 @@ def _signature(op: Any) -> Hashable:
 
 def _where(op: Any) -> str:
     source = Decoder("<input>").location(op.location)[1]
-    return f" (used at {source})" if source else ""
+    return f" (used{source.described()})" if source else ""

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from fusion.measuring.costs import Cost
+from hlo.provenance import Attribution
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,7 @@ class KernelResult:
 
     name: str
     emitter: str
+    origin: Attribution
     cost: Cost
     calls: int
     seconds: float

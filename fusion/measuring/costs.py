@@ -6,13 +6,20 @@ import math
 from collections import Counter
 from dataclasses import dataclass
 
+from emitters.cpu.overlap.prediction import predicted_cycles
 from emitters.ir.plan import KernelPlan
+from emitters.ir.target import Config
+from fusion.planning.kernels import SharedKernel
 from hlo.dtypes import F32, F64, DType
 from hlo.ir import Computation, Instruction
 from indexing.reads import range_sizes
 
 _FREE = ("copy", "convert", "bitcast_convert", "select", "compare", "is_finite")
 _SELECTING = ("slice", "dynamic_slice", "gather")
+
+# Round figures for a server's core, and for a data-centre card.
+_CPU_HERTZ = 3e9
+_GPU_LAUNCH_SECONDS, _GPU_BYTES_A_SECOND, _GPU_FLOPS = 2e-6, 2e12, 5e13
 
 
 @dataclass(frozen=True)
@@ -52,6 +59,14 @@ def kernel_cost(plan: KernelPlan) -> Cost:
                 needed[operand] += operand.shape.size
     read = sum(min(needed[value], value.shape.size) * value.dtype.bytes for value in fusion.inputs)
     return Cost(read, written, flops, F64 if any(op.dtype is F64 for op in fusion.instructions) else F32)
+
+
+def predicted_seconds(kernel: SharedKernel, config: Config) -> float:
+    """Of one call. It serves to rank kernels: no clock or bandwidth is measured for it."""
+    if not config.target.is_gpu:
+        return predicted_cycles(kernel.plan, config, kernel.inline) / _CPU_HERTZ
+    cost = kernel_cost(kernel.plan)
+    return _GPU_LAUNCH_SECONDS + max(cost.bytes / _GPU_BYTES_A_SECOND, cost.flops / _GPU_FLOPS)
 
 
 def _updated(op: Instruction) -> int:

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import io
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from fusion.measuring.benchmark import Benchmark, size_text
+from fusion.measuring.benchmark import Benchmark, KernelResult, size_text
 from hlo.errors import FusionError
 
 _FORMATS = ("png", "svg", "pdf")
 _OURS, _XLA = "#2563eb", "#9ca3af"
-_BARS, _LABELS = 12, 5
+_BARS = 12
+_LABEL_PITCH = 0.045  # of the plot's height
 
 
 def new_figure(destination: str, width: float, height: float) -> Any:
@@ -64,15 +66,38 @@ def _draw_roofline(axes: Any, benchmark: Benchmark) -> None:
         heights = [kernel.rate(kernel.cost.flops) / 1e9 for _, kernel in own]
         areas = [16 + 200 * kernel.total_seconds / total for _, kernel in own]
         axes.scatter([x for x, _ in own], heights, areas, alpha=0.7, label=emitter)
-    for x, kernel in zip(intensities[:_LABELS], kernels, strict=False):
-        at = (x, kernel.rate(kernel.cost.flops) / 1e9)
-        axes.annotate(label(kernel.name), at, (6, -10), textcoords="offset points", fontsize=7)
+    ranks = {kernel: rank for rank, kernel in enumerate(_in_bars(benchmark), 1)}
+    points = [(x, kernel.rate(kernel.cost.flops) / 1e9, kernel) for x, kernel in zip(intensities, kernels, strict=True)]
+    _label_points(axes, [(x, y, ranks[kernel]) for x, y, kernel in points if kernel in ranks])
     axes.set(xlabel="flops a byte", ylabel="GFLOP/s", title=f"Roofline: f32 peak {benchmark.peak_flops / 1e9:.0f}")
     axes.legend(fontsize=8, loc="lower right")
 
 
+def _label_points(axes: Any, points: Sequence[tuple[float, float, int]]) -> None:
+    """Kernels crowd together, so each gets its number in the bar chart: in a column beside the plot, with a leader."""
+    axes.autoscale_view()
+    to_axes = axes.transData + axes.transAxes.inverted()
+    ceiling = 1.0
+    for number, (x, y, rank) in enumerate(sorted(points, key=lambda point: -point[1])):
+        floor = (len(points) - number) * _LABEL_PITCH
+        ceiling = max(min(to_axes.transform((x, y))[1], ceiling - _LABEL_PITCH), floor)
+        leader = {"arrowstyle": "-", "color": _XLA, "linewidth": 0.5, "relpos": (0, 0.5)}
+        axes.annotate(
+            str(rank), (x, y), (1.02, ceiling), textcoords=axes.transAxes, va="center", fontsize=8, arrowprops=leader
+        )
+
+
+def _in_bars(benchmark: Benchmark) -> list[KernelResult]:
+    return ([kernel for kernel in benchmark.slowest if kernel.xla] or benchmark.slowest)[:_BARS]
+
+
+def _bar_label(rank: int, kernel: KernelResult) -> str:
+    where = kernel.origin.layer or kernel.origin.short_lines
+    return f"{rank}. {label(kernel.name)}\n{label(where)}".rstrip()
+
+
 def _draw_bars(axes: Any, benchmark: Benchmark) -> None:
-    kernels = ([kernel for kernel in benchmark.slowest if kernel.xla] or benchmark.slowest)[:_BARS]
+    kernels = _in_bars(benchmark)
     rows = np.arange(len(kernels))
     if any(kernel.xla for kernel in kernels):
         axes.barh(rows - 0.2, [(kernel.alone or 0) * 1e6 for kernel in kernels], 0.4, color=_OURS, label="fusion")
@@ -82,6 +107,6 @@ def _draw_bars(axes: Any, benchmark: Benchmark) -> None:
     else:
         axes.barh(rows, [kernel.seconds * 1e6 for kernel in kernels], color=_OURS)
         axes.set(title="The slowest kernels")
-    axes.set_yticks(rows, [label(kernel.name) for kernel in kernels], fontsize=8)
+    axes.set_yticks(rows, [_bar_label(rank, kernel) for rank, kernel in enumerate(kernels, 1)], fontsize=7)
     axes.set(xlabel="microseconds a call")
     axes.invert_yaxis()

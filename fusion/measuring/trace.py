@@ -19,6 +19,8 @@ def trace_json(benchmark: Benchmark) -> str:
     start = 0.0
     for kernel in (kernel for kernel in benchmark.kernels if kernel.calls):
         figures = {
+            "layer": kernel.origin.short_layer,
+            "line": kernel.origin.short_lines,
             "calls": kernel.calls,
             "us a call": kernel.seconds * 1e6,
             "GB/s": kernel.rate(kernel.cost.bytes) / 1e9,

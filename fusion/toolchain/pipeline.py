@@ -52,19 +52,28 @@ def compile_objects(
         workers.shutdown(cancel_futures=True)
 
 
-def stages(modules: Iterable[ir.Module], config: Config) -> Iterator[tuple[str, str | bytes]]:
+def stages(modules: Iterable[ir.Module], config: Config, with_mlir: bool = True) -> Iterator[tuple[str, str | bytes]]:
     """Compile modules as one, and give the name and the text of each stage as it is reached. They are consumed.
 
     The stages are `emitted`, the name of each MLIR pass, `llvm-unoptimized`, `llvm`, `asm`, and `object` as bytes.
+    Until it is lowered, a driver calls with pointers what is defined on memrefs. So several modules stay apart in the
+    MLIR stages, nested in one.
     """
     modules = list(modules)
-    texts: list[tuple[str, str | bytes]] = []
+    copies: dict[str, list[ir.Operation]] = {}
+
+    def keep(name: str, module: ir.Module) -> None:
+        copies.setdefault(name, []).append(module.operation.clone(ip=False))
+
     with modules[0].context, ir.Location.unknown():
         for module in modules:
             lowering.verify(module, "as emitted")
+            if with_mlir:
+                keep("emitted", copy := ir.Module.parse(_text(module.operation)))
+                lowering.lower(copy, config, keep)
+        texts = [(name, _nested_text(parts)) for name, parts in copies.items()]
         batch = Batch([Symbols.of(module) for module in modules])
-        texts.append(("emitted", _text(batch.module)))
-        _lower(batch, config, lambda name, module: texts.append((name, _text(module))))
+        _lower(batch, config)
         translated = LlvmModule(batch.module, config.target, batch.effort)
     yield from texts
     yield "llvm-unoptimized", translated.text()
@@ -74,18 +83,29 @@ def stages(modules: Iterable[ir.Module], config: Config) -> Iterator[tuple[str, 
     yield "object", translated.object_file()
 
 
-def scheduled_text(module: ir.Module, config: Config) -> str:
-    """A kernel after it is scheduled, while its threads and DMA are still ops. The module is left as it is."""
-    with module.context, ir.Location.unknown():
+def scheduled_text(modules: Sequence[ir.Module], config: Config) -> str:
+    """Kernels of the current context once scheduled, while threads and DMA are still ops. They are consumed."""
+    for module in modules:
         lowering.verify(module, "as emitted")
-        copy = ir.Module.parse(str(module))
-        lowering.schedule(copy, config)
-        return str(copy)
+        if not config.target.is_gpu:
+            lowering.schedule(module, config)
+    return _nested_text([module.operation.clone(ip=False) for module in modules])
 
 
-def _text(module: ir.Module) -> str:
-    # Until it is lowered, a driver calls with pointers what is defined on memrefs, which would print as invalid.
-    return module.operation.get_asm(assume_verified=True)
+def _nested_text(modules: Sequence[ir.Operation]) -> str:
+    if len(modules) == 1:
+        return _text(modules[0])
+    outer = ir.Module.create()
+    for module in modules:
+        outer.body.append(module)
+    return _text(outer.operation)
+
+
+def _text(module: ir.Operation) -> str:
+    """With locations, if a kernel was emitted with any."""
+    parts = [view.operation for view in module.regions[0].blocks[0].operations]
+    parts += [view.operation for part in parts if part.name == "builtin.module" for view in part.regions[0].blocks[0]]
+    return module.get_asm(enable_debug_info=any(part.location.is_a_name() for part in parts))
 
 
 def _callers_last(modules: Sequence[ir.Module]) -> list[ir.Module]:

@@ -14,7 +14,9 @@ def dissolve_fusions(computation: Computation) -> Computation:
     def as_call(fusion: Instruction) -> list[Instruction] | None:
         if fusion.opcode != "fusion":
             return None
-        return ops.results(Instruction("call", fusion.shapes, fusion.operands, fusion.attributes, fusion.name))
+        return ops.results(
+            Instruction("call", fusion.shapes, fusion.operands, fusion.attributes, fusion.name, fusion.source)
+        )
 
     return everywhere(computation, lambda inner: rewrite(inner, as_call))
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from hlo.errors import FusionError
 from hlo.ir import Computation, Instruction, map_computations
+from hlo.provenance import Source
 
 # Calls that each call the next twice grow exponentially. The largest real programs have some 10^5 instructions.
 MAX_INSTRUCTIONS = 5_000_000
@@ -64,9 +65,10 @@ def callees_first(entry: Computation) -> list[Computation]:
 class _Frame:
     """One computation that is being copied, and the call that asked for it."""
 
-    def __init__(self, body: Computation, arguments: Any, call: Instruction | None) -> None:
+    def __init__(self, body: Computation, arguments: Any, call: Instruction | None, source: Source | None) -> None:
         self.body = body
         self.call = call
+        self.source = source  # of the call, as seen from the outermost computation
         self.new: dict[Instruction, Any] = dict(zip(body.parameters, arguments, strict=True))
         self.remaining = iter(body.instructions[len(body.parameters) :])
         self.effects: dict[Instruction, list[Instruction]] = {}  # of the calls that have been copied
@@ -80,15 +82,16 @@ class _Frame:
 
 def _flatten(computation: Computation, done: dict[Computation, Computation]) -> Computation:
     """Copy each callee's instructions once for each path of calls that leads to it."""
-    stack = [_Frame(computation, computation.parameters, None)]
+    stack = [_Frame(computation, computation.parameters, None, None)]
     while True:
         frame = stack[-1]
         new = frame.new
         for old in frame.remaining:
             opcode = old.opcode
             operands = [new[operand] for operand in old.operands]
+            source = old.source.called_from(frame.source) if old.source else frame.source
             if opcode == "call":
-                stack.append(_Frame(old["body"], operands, old))
+                stack.append(_Frame(old["body"], operands, old, source))
                 break
             if opcode == "get_tuple_element" and old.operands[0].opcode == "call":
                 new[old] = operands[0][old["index"]]
@@ -96,7 +99,6 @@ def _flatten(computation: Computation, done: dict[Computation, Computation]) -> 
             attributes = old.attributes
             if opcode in _CALLING:
                 attributes = map_computations(attributes, done.__getitem__)
-            source = old.source or (frame.call.source if frame.call else "")
             new[old] = Instruction(opcode, old.shapes, operands, attributes, old.name, source)
         else:
             roots, effects = tuple(new[root] for root in frame.body.roots), frame.ordered_effects()

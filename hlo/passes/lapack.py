@@ -80,6 +80,18 @@ def _permutation(call: Instruction) -> Instruction | None:
     return row.instruction
 
 
+def as_lapack_call(op: Instruction) -> Instruction:
+    """A `potrf` or a `getrf` as the call that it came from."""
+    letter = next(letter for letter, dtype in _TYPES.items() if dtype is op.dtype)
+    config: dict[str, Any] = {"uplo": ord("L" if op["lower"] else "U")} if op.opcode == "potrf" else {}
+    for key, shapes in (("operand_layouts", [op.operands[0].shape]), ("result_layouts", op.shapes)):
+        config[key] = tuple(_lapack_layout(shape, shape.dtype is op.dtype) for shape in shapes)
+    attributes = {"target": f"lapack_{letter}{op.opcode}_ffi", "config": tuple(sorted(config.items()))}
+    return Instruction(
+        "custom_call", op.shapes, op.operands, attributes | {"has_side_effect": False}, op.name, op.source
+    )
+
+
 def _lapack_layout(shape: Shape, is_matrix: bool) -> tuple[int, ...]:
     """From minor to major: each matrix of a batch is column-major."""
     order = tuple(reversed(range(shape.rank)))

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from hlo import dtypes, ops
-from hlo.ir import Computation, Instruction
+from hlo.ir import Computation, Instruction, copied
 from hlo.passes.expand.bits import reinterpret
 from hlo.passes.inline import callees_first
-from hlo.passes.rewrite import everywhere
+from hlo.passes.rewrite import everywhere, rewrite
 from hlo.shape import Shape
 
 
@@ -14,11 +14,58 @@ def normalize_layouts(computation: Computation) -> Computation:
     """The same function of logical arrays, with every shape row-major and no `bitcast`, at any depth."""
     if not any(map(_has_layouts, callees_first(computation))):
         return computation
-    return everywhere(computation, _normalize)
+    return everywhere(everywhere(computation, _keep_stored_layouts), _normalize)
 
 
 def _has_layouts(computation: Computation) -> bool:
     return any(shape.layout or each.opcode == "bitcast" for each in computation.instructions for shape in each.shapes)
+
+
+def _keep_stored_layouts(computation: Computation) -> Computation:
+    """Pass each array between two formed fusions in the order that its layout states.
+
+    Each fusion then does the work that its author gave it. A copy that only changes the layout stays a kernel, and
+    does not move into the fusion that reads it.
+    """
+    users, roots = computation.users, set(computation.roots)
+
+    def stays_between_fusions(value: Instruction) -> bool:
+        return value not in roots and all(user.opcode in ("fusion", "bitcast") for user in users[value])
+
+    kept: dict[Computation, set[int]] = {}
+    for op in computation.instructions:
+        if op.opcode == "fusion" and not op["body"].effects:
+            values = [(0, op)] if len(op.shapes) == 1 else [(user["index"], user) for user in users[op]]
+            leaving = {number for number, value in values if not stays_between_fusions(value)}
+            kept[op["body"]] = kept.get(op["body"], set(range(len(op.shapes)))) - leaving
+
+    def rule(op: Instruction) -> list[Instruction] | None:
+        if op.opcode != "fusion" or op["body"] not in kept:
+            return None
+        body = op["body"]
+        operands = [_in_memory(x) if x.opcode == "bitcast" else x for x in op.operands]
+        parameters = [old.replace((), new.shape) for old, new in zip(body.parameters, operands, strict=True)]
+        inputs = {
+            old: _seen_as(new, x.shape) for old, new, x in zip(body.parameters, parameters, op.operands, strict=True)
+        }
+        results = [_in_memory(root) if n in kept[body] else root for n, root in enumerate(body.roots)]
+        if operands == list(op.operands) and results == list(body.roots):
+            return None
+        inner = Computation(body.name, tuple(parameters), copied(results, inputs))
+        stored = ops.results(op.replace(operands, [root.shape for root in inner.roots], body=inner))
+        return [_seen_as(value, shape) for value, shape in zip(stored, op.shapes, strict=True)]
+
+    return rewrite(computation, rule) if kept else computation
+
+
+def _in_memory(value: Instruction) -> Instruction:
+    """The same bytes as a row-major array."""
+    dims = tuple(value.dims[d] for d in reversed(value.shape.minor_to_major))
+    return _seen_as(value, Shape(value.dtype, dims))
+
+
+def _seen_as(value: Instruction, shape: Shape) -> Instruction:
+    return value if value.shape == shape else Instruction("bitcast", shape, [value], None, value.name, value.source)
 
 
 def _normalize(computation: Computation) -> Computation:

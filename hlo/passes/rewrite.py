@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from hlo.ir import Computation, Instruction, map_computations
+from hlo.provenance import Source
 
 Rule = Callable[[Instruction], Instruction | Sequence[Instruction] | None]
 
@@ -28,7 +29,7 @@ def rewrite(computation: Computation, rule: Rule) -> Computation:
             new[old] = current
             continue
         values = [result] if isinstance(result, Instruction) else list(result)
-        if old.source:
+        if current.source:
             inherit_source(values, current.source, current.serial)
         new[old] = values[0] if isinstance(result, Instruction) or len(old.shapes) == 1 else values
     effects = tuple(_producer(new[effect]) for effect in computation.effects if new[effect])
@@ -89,7 +90,7 @@ def _producer(value: Instruction | list[Instruction]) -> Instruction:
     return first
 
 
-def inherit_source(values: Sequence[Instruction], source: str, mark: int) -> None:
+def inherit_source(values: Sequence[Instruction], source: Source, mark: int) -> None:
     """Give `source` to the instructions behind `values` that were made after serial number `mark` and have none."""
     stack = list(values)
     while stack:

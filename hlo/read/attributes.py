@@ -14,6 +14,7 @@ from hlo.dtypes import DType
 from hlo.errors import FusionError, UnsupportedError
 from hlo.read.errors import NeedsLoweringError
 from hlo.read.limits import MAX_ARRAY_BYTES
+from hlo.read.locations import Locations
 from hlo.read.quantisation import Quantisation
 from hlo.shape import Shape
 
@@ -21,7 +22,7 @@ from hlo.shape import Shape
 Type = Any
 
 _SPECIAL_NAMES = {"i1": "pred", "index": "s64", "complex<f32>": "c64", "complex<f64>": "c128"}
-_NOT_IN_NAMES = re.compile(r"[^A-Za-z0-9_.-]+")
+_BOUNDS = re.compile(r"#(?:stablehlo\.bounds<|mhlo\.type_extensions<bounds = \[)([\d?, ]+)")
 
 
 def element_type(mlir_type: ir.Type) -> DType:
@@ -82,15 +83,15 @@ def _nested_tuples(value: Any) -> Any:
 
 
 class Decoder:
-    """The caches of one import."""
+    """The caches of one import. `at_bounds` reads a dynamic size that has a bound as that bound."""
 
-    def __init__(self, filename: str, lines: Mapping[str, int] | None = None) -> None:
-        self.filename = filename  # stands in for "-", which MLIR calls text parsed from memory
+    def __init__(self, filename: str, lines: Mapping[str, int] | None = None, at_bounds: bool = False) -> None:
+        self.filename = filename
+        self.at_bounds = at_bounds
+        self.location = Locations(filename, lines).decode
         self.quantisations: dict[ir.Type, Quantisation] = {}  # of the array types that have been decoded
-        self._lines = lines or {}
         self._types: dict[ir.Type, Type] = {}
         self._attributes: dict[ir.Attribute, Any] = {}
-        self._names: dict[str, str] = {}
 
     def type(self, mlir_type: ir.Type) -> Type:
         found = self._types.get(mlir_type)
@@ -101,13 +102,14 @@ class Decoder:
     def _decode_type(self, mlir_type: ir.Type) -> Type:
         if isinstance(mlir_type, ir.TupleType):
             return tuple(self.type(mlir_type.get_type(i)) for i in range(mlir_type.num_types))
-        if isinstance(mlir_type, ir.RankedTensorType) and mlir_type.has_static_shape:
+        is_array = isinstance(mlir_type, ir.RankedTensorType | ir.MemRefType)  # custom calls may pass pinned buffers
+        if is_array and (dims := self._dims(mlir_type)) is not None:
             if (name := str(mlir_type.element_type)).startswith("!quant."):
                 self.quantisations[mlir_type] = Quantisation.parse(name)
                 dtype = self.quantisations[mlir_type].storage
             else:
                 dtype = element_type(mlir_type.element_type)
-            shape = Shape(dtype, tuple(mlir_type.shape))
+            shape = Shape(dtype, dims)
             if shape.bytes > MAX_ARRAY_BYTES:
                 raise FusionError(f"{shape} is larger than the limit of {MAX_ARRAY_BYTES} bytes for one array")
             return shape
@@ -117,40 +119,16 @@ class Decoder:
             return ()
         raise UnsupportedError(f"the type {mlir_type} is not supported")
 
+    def _dims(self, array: ir.ShapedType) -> tuple[int, ...] | None:
+        dims = tuple(array.shape)
+        if self.at_bounds and (bounds := _BOUNDS.search(str(array))):
+            dims = tuple(
+                size if "?" in bound else int(bound) for size, bound in zip(dims, bounds[1].split(","), strict=True)
+            )
+        return dims if min(dims, default=0) >= 0 else None
+
     def attribute(self, attribute: ir.Attribute, decode: Any = plain) -> Any:
         found = self._attributes.get(attribute)
         if found is None:
             found = self._attributes[attribute] = decode(attribute)
         return found
-
-    def location(self, location: ir.Location) -> tuple[str, str]:
-        """The op's own name and the innermost file:line. Either may be empty."""
-        name, source, depth = "", "", 0
-        pending = [location]
-        while pending and not source:
-            location = pending.pop()
-            kind = type(location)
-            if kind is ir.FileLineColLoc:
-                if location.filename != "-":
-                    source = f"{location.filename}:{location.start_line}"
-                elif not self._lines:  # in HLO's metadata it is some other text that MLIR once parsed
-                    source = f"{self.filename}:{location.start_line}"
-            elif kind is ir.NameLoc:
-                if not depth and (not name or name.endswith(":")):  # JAX puts "primitive:" around the real name
-                    name = location.name_str
-                pending.append(location.child_loc)
-            elif kind is ir.CallSiteLoc:
-                depth += 1
-                pending += (location.caller, location.callee)
-            elif kind is ir.FusedLoc:
-                pending += reversed(location.locations)
-        if not source and name in self._lines:
-            source = f"{self.filename}:{self._lines[name]}"
-        return self.name(name), source
-
-    def name(self, text: str) -> str:
-        """The last part of a scoped name, with only such characters as HLO allows."""
-        name = self._names.get(text)
-        if name is None:
-            name = self._names[text] = _NOT_IN_NAMES.sub("_", text.rpartition("/")[2]).strip("_")[:100]
-        return name

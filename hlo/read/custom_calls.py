@@ -41,6 +41,11 @@ def foreign_op(op: Op, key: Hashable) -> Sequence[Value]:
     return _foreign(op, op.kind, {"site": key}, op.kind not in _PURE_FOREIGN_OPS)
 
 
+def opaque_op(op: Op, reason: str) -> Sequence[Value]:
+    """An op that nobody can run. Nothing is known of it, so it counts as an effect."""
+    return _foreign(op, op.kind, {"refusal": reason}, has_side_effect=True)
+
+
 def _foreign(op: Op, target: str, config: dict[str, Any], has_side_effect: bool) -> Sequence[Value]:
     has_side_effect = has_side_effect or _has_token((*op.operands, *op.types))
     pairs = tuple(sorted(config.items(), key=lambda pair: pair[0]))

@@ -1,13 +1,16 @@
-"""The modules in a folder that `--xla_dump_to` wrote."""
+"""The modules in a folder that `--xla_dump_to` wrote, and picking one of several."""
 
 from __future__ import annotations
 
 import os
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from hlo.errors import FusionError
+from hlo.read.errors import SeveralModulesError
 
 _DUMP_FILE = re.compile(
     r"(?:\d+\.)?module_(\d+)\.(?:(.+?)\.)??(?:(?:sm_[\d.]+\w?|gfx\w+)_)?(?:[a-z]+_)?(before|after)_optimizations"
@@ -32,9 +35,6 @@ class DumpedModule:
         assert path is not None
         return path
 
-    def __str__(self) -> str:
-        return f"{self.number:4} {self.name}{'' if self.after else ' (not optimised)'}"
-
 
 def list_modules(folder: Path) -> list[DumpedModule]:
     try:
@@ -53,13 +53,31 @@ def choose(folder: Path, wanted: str | int | None) -> DumpedModule:
     modules = list_modules(folder)
     if not modules:
         raise FusionError(f"{folder}: it holds no module_*_optimizations.txt or .hlo.pb, as --xla_dump_to writes")
+    listed = [Listed(each.number, each.name, "" if each.after else " (not optimised)") for each in modules]
+    return modules[pick(listed, wanted, str(folder))]
+
+
+class Listed(NamedTuple):
+    """One of several modules in a folder or a file."""
+
+    number: int
+    name: str
+    remark: str
+
+    def __str__(self) -> str:
+        return f"{self.number:4} {self.name}{self.remark}"
+
+
+def pick(modules: Sequence[Listed], wanted: str | int | None, holder: str) -> int:
+    """The position of the module with that name or number, or of the only one."""
     chosen = modules
     if wanted is not None:
         key = re.sub(r"^(?:module_)?0*(?=\d)", "", str(wanted))
         chosen = [each for each in modules if key in (str(each.number), each.name, f"{each.number}.{each.name}")]
     if len(chosen) == 1:
-        return chosen[0]
+        return modules.index(chosen[0])
     problem = f"holds {len(chosen)} modules; pick one by name or number" if chosen else f"has no module {wanted}, but"
     listed = chosen or modules
     rest = [f"     and {len(listed) - _MAX_LISTED} more"] if len(listed) > _MAX_LISTED else []
-    raise FusionError("\n".join([f"{folder} {problem}:", *map(str, listed[:_MAX_LISTED]), *rest]))
+    error = SeveralModulesError if wanted is None else FusionError
+    raise error("\n".join([f"{holder} {problem}:", *map(str, listed[:_MAX_LISTED]), *rest]))

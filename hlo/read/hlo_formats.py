@@ -14,13 +14,14 @@ from typing import Any
 from jaxlib import _hlo, _jax
 
 from hlo.errors import FusionError
+from hlo.read import opaque
 from hlo.read.errors import ElidedConstantError
 from hlo.read.text import line_at
 
 _DEFINITION = re.compile(r"[ \t]*(?:ROOT[ \t]+)?%?([A-Za-z_][\w.-]*)[ \t]*=[ \t]*(?:\(|\w+\[)")
 _ELIDED = re.compile(r"\bconstant\([^\n]{0,4096}?\{\s*\.\.\.\s*\}")
 _COMMENT_OR_STRING = re.compile(r'"(?:[^"\\\n]|\\.)*+"|//[^\n]*|/\*.*?\*/', re.DOTALL)
-_OP_NAME = re.compile(r'\bop_(?:name|type)="(?:[^"\\]|\\.)*+"')
+_OP_NAME = re.compile(r'\bop_(name|type)="((?:[^"\\]|\\.)*+)"')
 _SYNTAX_ERROR = re.compile(r"(\d+):(\d+): error: (.*)")
 _PARAMETER = re.compile(r"\bparameter\((\d{1,20})\)")
 _STATUS = re.compile(r"^[A-Z_]+: ")
@@ -57,6 +58,9 @@ def instruction_lines(text: str) -> dict[str, int]:
 
 def convert_text(text: str, filename: str, lines: Mapping[str, int]) -> bytes:
     module = _parse(_with_own_names(text), filename)
+    if opaque.needs_restating(text):
+        elided = "..." in text and _ELIDED.search(_without_comments(text))
+        module = _parse(opaque.restated(_printed(module, large_constants=not elided)), filename)
     return _convert(module.as_serialized_hlo_module_proto(), filename, lines)
 
 
@@ -64,13 +68,17 @@ def convert_proto(proto: bytes, filename: str) -> bytes:
     module = _hlo.HloModule.from_serialized_hlo_module_proto(proto)
     if len(proto) > _MAX_REPRINTED_BYTES:
         return _convert(proto, filename, {})
+    return convert_text(_printed(module), filename, {})
+
+
+def _printed(module: Any, large_constants: bool = True) -> str:
     options = _hlo.HloPrintOptions()
-    options.print_large_constants = True
-    return convert_text(module.to_string(options), filename, {})
+    options.print_large_constants, options.print_control_dependencies = large_constants, False
+    return module.to_string(options)
 
 
 def _with_own_names(text: str) -> str:
-    """The conversion names an op after the `op_name` in its metadata, so put the instruction's own name there."""
+    """The conversion names an op after the `op_name` in its metadata, so end that in the instruction's own name."""
     if "metadata={" not in text:
         return text
     if not re.search(r"^\s*StackFrames\b", text, re.MULTILINE):  # a pasted computation has left their table behind
@@ -79,7 +87,9 @@ def _with_own_names(text: str) -> str:
     for number, line in enumerate(lines):
         head, metadata, tail = line.partition(" metadata={")
         if metadata and "}" in tail and (definition := _DEFINITION.match(head)):
-            lines[number] = f'{head}{metadata}op_name="{definition[1]}" {_OP_NAME.sub("", tail)}'
+            # XLA joins the names of ops that it has merged with a semicolon.
+            scope, slash, _ = dict(_OP_NAME.findall(tail)).get("name", "").partition(";")[0].rpartition("/")
+            lines[number] = f'{head}{metadata}op_name="{scope}{slash}{definition[1]}" {_OP_NAME.sub("", tail)}'
     return "\n".join(lines)
 
 
@@ -142,7 +152,9 @@ def _convert(proto: bytes, filename: str, lines: Mapping[str, int]) -> bytes:
         return _jax.mlir.hlo_to_stablehlo(proto)
     except RuntimeError as error:
         message = _STATUS.sub("", str(error)).strip()
-        name = next((each for each in re.findall(r'(?:loc\("|%|error: )([\w.-]+)', message) if each in lines), None)
+        name = next(
+            (each for each in re.findall(r'(?:loc\("(?:[^"]*/)?|%|error: )([\w.-]+)', message) if each in lines), None
+        )
         cause = re.search(r"error: (?:loc\(.*?\): )?(.*)", message)
         where = f"{filename}:{lines[name]}" if name else filename
         raise FusionError(f"{where}: {(cause[1] if cause else message)[:1000]}") from None

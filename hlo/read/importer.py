@@ -11,11 +11,14 @@ from jaxlib.mlir import ir
 from hlo import ops
 from hlo.errors import FusionError, UnsupportedError
 from hlo.ir import Computation, Instruction, Module
+from hlo.provenance import Source
 from hlo.read import chlo, custom_calls, lowering, operations, quantised_ops, regions
 from hlo.read.attributes import Decoder, flatten, unflatten
 from hlo.read.constants import Constants
-from hlo.read.errors import NeedsLoweringError
+from hlo.read.errors import DynamicShapeError, NeedsLoweringError
 from hlo.read.limits import MAX_REGION_DEPTH
+from hlo.read.locations import hlo_name
+from hlo.read.opaque import why_it_cannot_run
 from hlo.read.scope import Handler, Op, Scope, Value
 from hlo.shape import Shape
 
@@ -23,6 +26,7 @@ Foreign = Callable[[ir.Operation], Hashable | None]
 
 _HANDLERS: dict[str, Handler] = operations.HANDLERS | regions.HANDLERS | chlo.HANDLERS | custom_calls.HANDLERS
 _TERMINATORS = frozenset(("func.return", "stablehlo.return", "mhlo.return", "sdy.return"))
+_HOLDERS_OF_KERNELS = ("func.func", "stablehlo.while", "stablehlo.case", "stablehlo.if", "mhlo.fusion")
 _MAX_NESTED_IMPORTS = 16  # past this many open regions a callee is imported first, from the top of the stack
 
 
@@ -35,6 +39,7 @@ def import_stablehlo(
     filename: str = "<input>",
     lines: Mapping[str, int] | None = None,
     allow_elided: bool = False,
+    opaque: bool = False,
     from_jax: bool = True,
 ) -> Module:
     """Import one function of a verified jaxlib MLIR module, or of its op. The module is left unchanged.
@@ -42,19 +47,33 @@ def import_stablehlo(
     `foreign` is asked about each custom call that is not plain maths, and each op that cannot be imported. If it gives
     a key, the op becomes a `custom_call` with ("site", key) in its config. `argument_shapes` specialises a module with
     dynamic shapes. `lines` says where in `filename` the ops of those names are, for ops with no source of their own.
+    With `opaque`, an op that cannot be imported becomes a `custom_call` with ("refusal", reason) in its config.
     A module that is `from_jax` was made in this process, and jaxlib is trusted with it: reading it never forks.
     """
     operation = module.operation
     with operation.context, ir.Location.unknown():
-        importer = Importer(operation, foreign, Decoder(filename, lines), allow_elided)
-        function = importer.entry_name(function)
+
+        def importer(root: ir.Operation, at_bounds: bool = False) -> Importer:
+            return Importer(root, foreign, Decoder(filename, lines, at_bounds), allow_elided, opaque)
+
+        first = importer(operation)
+        function = first.entry_name(function)
         with suppress(NeedsLoweringError):
-            return importer.module(function)
-        operation = lowering.specialise(operation, function, argument_shapes, from_jax)
+            return first.module(function)
+        refusal: FusionError = UnsupportedError("the module has dynamic shapes that cannot be removed")
         try:
-            return Importer(operation, foreign, Decoder(filename, lines), allow_elided).module(function)
-        except NeedsLoweringError:
-            raise UnsupportedError("the module has dynamic shapes that cannot be removed") from None
+            with suppress(NeedsLoweringError):
+                return importer(lowering.specialise(operation, function, argument_shapes, from_jax)).module(function)
+        except (UnsupportedError, DynamicShapeError) as error:
+            refusal = error
+        # Arguments at their bounds meet no op that would refuse to run, so those are only for looking at.
+        if opaque and (allow_elided or not isinstance(refusal, DynamicShapeError)):
+            with suppress(NeedsLoweringError):
+                bounded = importer(operation, at_bounds=True)
+                imported = bounded.module(function)
+                if bounded.opaque_ops or allow_elided:
+                    return imported
+        raise refusal
 
 
 class _CalleeFirstError(Exception):
@@ -62,7 +81,10 @@ class _CalleeFirstError(Exception):
 
 
 class Importer:
-    def __init__(self, module: ir.Operation, foreign: Foreign | None, decoder: Decoder, allow_elided: bool) -> None:
+    def __init__(
+        self, module: ir.Operation, foreign: Foreign | None, decoder: Decoder, allow_elided: bool, opaque: bool
+    ) -> None:
+        self.opaque, self.opaque_ops = opaque, 0
         self.operation = module
         self.foreign = foreign
         self.constants = Constants(allow_elided)
@@ -93,7 +115,7 @@ class Importer:
             except _CalleeFirstError as callee:
                 pending += [*self._open[len(pending) :], callee.args[0]]
         attributes = self.operation.attributes
-        name = self.decoder.name(attributes["sym_name"].value) if "sym_name" in attributes else ""
+        name = hlo_name(attributes["sym_name"].value) if "sym_name" in attributes else ""
         return Module(name or "module", self._functions[function])
 
     def function(self, name: str) -> Computation:
@@ -112,7 +134,7 @@ class Importer:
         self._open.append(name)
         scope = self.region(body, Scope(None, []), layouts)
         self._open.pop()
-        self._functions[name] = scope.finish(self.decoder.name(name) or "function")
+        self._functions[name] = scope.finish(hlo_name(name) or "function")
         return self._functions[name]
 
     def _entry_layouts(self) -> Sequence[Any]:
@@ -182,22 +204,33 @@ class Importer:
         handler = _HANDLERS.get(op.kind)
         mark = Instruction("constant", ()).serial if op.source else 0
         try:
-            if handler is None:
-                raise UnsupportedError("this op is not supported")
+            if handler is None or (self.decoder.at_bounds and _uses_a_bound(op)):
+                raise UnsupportedError(why_it_cannot_run(op.kind) or "this op is not supported")
             imported = quantised_ops.import_op(op, handler) if self.decoder.quantisations else handler(op)
         except UnsupportedError as error:
             key = None if self.foreign is None or hasattr(error, "located") else self.foreign(op.operation)
             if key is not None:
                 return custom_calls.foreign_op(op, key)
-            if (alone := operations.without_peers(op)) is None:
+            if (alone := operations.without_peers(op)) is not None:
+                imported = alone
+            elif self.opaque and op.operation.parent.name in _HOLDERS_OF_KERNELS:
+                self.opaque_ops += 1
+                imported = custom_calls.opaque_op(op, str(error))
+            else:
                 raise
-            imported = alone
         if op.source and not (isinstance(imported, Instruction) and imported.serial == mark + 1 and imported.source):
             _inherit_source(flatten(imported), op.source, mark)
         return imported
 
 
-def _inherit_source(values: list[Instruction], source: str, mark: int) -> None:
+def _uses_a_bound(op: Op) -> bool:
+    """Whether the op gives an array its size at run time, or asks for that size."""
+    if op.kind == "stablehlo.get_dimension_size":
+        return op.operation.operands[0].type.is_dynamic_dim(op["dimension"])
+    return op.kind.partition(".")[2] in ("set_dimension_size", "dynamic_reshape")
+
+
+def _inherit_source(values: list[Instruction], source: Source, mark: int) -> None:
     """Give a source line to the instructions that a handler made, which are those after serial number `mark`."""
     seen = set()
     while values:
@@ -214,10 +247,10 @@ def _with_layout(shape: Any, layout: Any) -> Any:
     return shape
 
 
-def _located(error: FusionError, kind: str, name: str, source: str) -> FusionError:
+def _located(error: FusionError, kind: str, name: str, source: Source | None) -> FusionError:
     """The error with the op that caused it, unless an op further in has already been named."""
     if hasattr(error, "located"):
         return error
-    located = type(error)(f"{f'{name} ({kind})' if name else kind}{f' at {source}' if source else ''}: {error}")
+    located = type(error)(f"{f'{name} ({kind})' if name else kind}{source.described() if source else ''}: {error}")
     located.located = True  # type: ignore[attr-defined]
     return located

@@ -98,7 +98,6 @@ DIRECT |= {
     "stablehlo.reverse": ("reverse", {"dimensions": "dimensions"}),
     "stablehlo.slice": ("slice", {"starts": "start_indices", "limits": "limit_indices", "strides": "strides"}),
     "stablehlo.transpose": ("transpose", {"permutation": "permutation"}),
-    "mhlo.copy": ("copy", {}),
 }
 
 
@@ -306,6 +305,11 @@ def _cholesky(op: Op) -> Instruction:
 def _triangular_solve(op: Op) -> Instruction:
     flags = {name: op[name] for name in ("left_side", "lower", "unit_diagonal")}
     return op.make("triangular_solve", **flags, transpose_a=op.enum("transpose_a"))
+
+
+@_handles("mhlo.copy")
+def _copy(op: Op) -> Instruction | Sequence[Value]:
+    return op.make("copy") if isinstance(op.shape, Shape) else op.operands
 
 
 @_handles("tuple")

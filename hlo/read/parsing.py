@@ -44,7 +44,7 @@ def parse(code: str | bytes, context: ir.Context, filename: str, lines: Mapping[
         where = str(first.location)
         if position := re.search(r'"-":(\d+):(\d+)', where):
             where = f"{filename}:{position[1]}:{position[2]}"
-        elif name := re.search(r'"([^"]*)"', where):
+        elif name := re.search(r'"(?:[^"]*/)?([^"]*)"', where):
             where = f"{filename}{f':{lines[name[1]]}' if lines and name[1] in lines else ''}: {name[1]}"
         else:
             where = filename

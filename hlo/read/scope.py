@@ -9,6 +9,7 @@ from jaxlib.mlir import ir
 
 from hlo import ops
 from hlo.ir import Computation, Instruction
+from hlo.provenance import Source
 from hlo.read.attributes import Type, flatten, plain, unflatten
 from hlo.shape import Shape
 
@@ -94,7 +95,7 @@ class Op:
         operands: list[Value],
         types: list[Type],
         name: str,
-        source: str,
+        source: Source | None,
     ) -> None:
         self.importer = importer
         self.scope = scope

@@ -32,18 +32,21 @@ def read_module(
     """Read text, bytes, a path, a `jax.stages.Lowered` or a `jax.export.Exported`.
 
     Text is StableHLO, an HLO module, or pasted HLO computations or instructions. Bytes may also be MLIR bytecode, an
-    HLO proto or a serialised export. A path may be a dump folder, in which `module` picks one by name or number.
+    HLO proto or a serialised export. A path may be a dump folder. Where that or a text holds several modules, `module`
+    picks one by name or number. Ops that cannot be run, such as collectives, become custom calls.
 
     `argument_shapes` specialises dynamic shapes, which without it are a `DynamicShapeError`. `allow_elided` makes up
     the values of constants that the text leaves out, so the result must not be run. `filename` is for messages.
     """
     if isinstance(source, os.PathLike):
-        path = dumps.choose(Path(source), module).path if os.path.isdir(source) else Path(source)
+        path = Path(source)
+        if path.is_dir():
+            path, module = dumps.choose(path, module).path, None
         source, filename = _contents(path), str(path)
     try:
         if isinstance(source, str | bytes | bytearray | memoryview):
             data = source if isinstance(source, str) else bytes(source)
-            return _read_data(data, argument_shapes, allow_elided, filename)
+            return _read_data(data, argument_shapes, allow_elided, filename, module)
         if hasattr(source, "mlir_module_serialized"):
             return exports.read_exported(source, argument_shapes, filename)
         if hasattr(source, "compiler_ir"):
@@ -75,14 +78,16 @@ def _check_size(size: int, filename: str) -> None:
         raise FusionError(f"{filename}: it is larger than the limit of {MAX_FILE_BYTES} bytes")
 
 
-def _read_data(data: str | bytes, shapes: Sequence[Shape] | None, allow_elided: bool, filename: str) -> Module:
+def _read_data(
+    data: str | bytes, shapes: Sequence[Shape] | None, allow_elided: bool, filename: str, wanted: str | int | None
+) -> Module:
     _check_size(len(data), filename)
     if isinstance(data, str):
-        return _read_text(data, shapes, allow_elided, filename)
+        return _read_text(data, shapes, allow_elided, filename, wanted)
     if data.startswith(parsing.BYTECODE_MAGIC):
         return _import(data, len(data), filename, argument_shapes=shapes)
     if (decoded := text.decode(data)) is not None:
-        return _read_text(decoded, shapes, allow_elided, filename)
+        return _read_text(decoded, shapes, allow_elided, filename, wanted)
     if exports.looks_serialised(data):
         return exports.read_serialised(data, shapes, filename)
     if (proto := hlo_formats.module_proto(data)) is not None:
@@ -90,8 +95,10 @@ def _read_data(data: str | bytes, shapes: Sequence[Shape] | None, allow_elided: 
     raise FusionError(f"{filename}: {text.why_not_text(data)}")
 
 
-def _read_text(raw: str, shapes: Sequence[Shape] | None, allow_elided: bool, filename: str) -> Module:
-    code = text.program(raw, filename)
+def _read_text(
+    raw: str, shapes: Sequence[Shape] | None, allow_elided: bool, filename: str, wanted: str | int | None
+) -> Module:
+    code = text.program(raw, filename, wanted)
     options: dict[str, Any] = {"argument_shapes": shapes, "allow_elided": allow_elided, "any_bytes": "\\" in code}
     if text.is_mlir(code):
         return _import(code, len(code), filename, **options)
@@ -124,4 +131,4 @@ def _verified_bytecode(source: _Source, filename: str, any_bytes: bool, options:
 
 def _load(bytecode: bytes, filename: str, options: dict[str, Any]) -> Module:
     parsed = parsing.parse(bytecode, parsing.new_context(), filename)
-    return import_stablehlo(parsed, filename=filename, from_jax=False, **options)
+    return import_stablehlo(parsed, filename=filename, opaque=True, from_jax=False, **options)

@@ -2,24 +2,23 @@
 
 from __future__ import annotations
 
-import codecs
+import json
 import re
+from itertools import pairwise
 
 import numpy as np
 
 from hlo.errors import FusionError
+from hlo.read.dumps import Listed, pick
 from hlo.read.limits import MAX_BRACKET_DEPTH
 
-_MARKS = (  # UTF-32's little-endian mark starts with UTF-16's
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-_CONTROL = re.compile(rb"[\x00-\x08\x0e-\x1f]")
+_CONTROL = re.compile(r"[\x00-\x08\x0e-\x1f]")
 _COLOUR = r"\x1b\[[0-9;]{0,32}[mK]"  # as in text saved from a terminal
 _HEADER = re.compile(r"^[ \t]*HloModule\s", re.MULTILINE)
-_END_OF_FILE = b"\x00\x1a"  # padding, and DOS's mark
+_SPLIT = re.compile(r"^[ \t]*// -----[ \t]*$", re.MULTILINE)  # as in the tests of MLIR and XLA
+_NAME = re.compile(r"(?:\bHloModule\s+|\bmodule\s+@|\bfunc\.func\s+(?:\w+\s+)?@)([\w.$-]{1,200})")
+_COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/", re.DOTALL)
+_END_OF_FILE = "\x00\x1a"  # padding, and DOS's mark
 _COMPRESSED = {
     b"\x1f\x8b": "gzip",
     b"PK\x03\x04": "zip",
@@ -41,37 +40,29 @@ _NOT_BRACKETS = bytes(set(range(256)) - set(b"([{}])"))
 
 def decode(data: bytes) -> str | None:
     """The text in `data`, or None if it is binary."""
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), None)
-    head = data[:64]
-    for order, high, low in (("le", head[1::2], head[::2]), ("be", head[::2], head[1::2])):
-        if encoding is None and len(head) > 4 and not any(high) and all(low):
-            encoding = f"utf-16-{order}"
-    if encoding is not None:
-        return data.decode(encoding, errors="replace")
-    data = re.sub(_COLOUR.encode(), b"", data.rstrip(_END_OF_FILE))
-    if _CONTROL.search(data):
-        return None
-    try:
-        return data.decode()
-    except UnicodeDecodeError:
-        return data.removeprefix(codecs.BOM_UTF8).decode("latin-1")
+    text = _as_unicode(data)
+    return None if _CONTROL.search(text) else text
+
+
+def _as_unicode(data: bytes) -> str:
+    """UTF-8, UTF-16 or UTF-32. Anything else can only be in a comment or a string, where no harm comes of it."""
+    return re.sub(_COLOUR, "", data.decode(json.detect_encoding(data), errors="replace")).rstrip(_END_OF_FILE)
 
 
 def why_not_text(data: bytes) -> str:
     for magic, kind in _COMPRESSED.items():
         if data.startswith(magic):
             return f"it is compressed with {kind}: unpack it first"
-    stray = _CONTROL.search(data)
+    stray = _CONTROL.search(text := _as_unicode(data))
     assert stray is not None
-    line = data.count(b"\n", 0, stray.start()) + 1
     return (
         "it is not MLIR bytecode, an HLO proto or a serialised jax.export, "
-        f"and as text it has the control character {stray[0][0]:#04x} on line {line}"
+        f"and as text it has the control character {ord(stray[0]):#04x} on line {line_at(text, stray.start())}"
     )
 
 
-def program(text: str, filename: str) -> str:
-    """The program in `text`, ready for a parser."""
+def program(text: str, filename: str, wanted: str | int | None = None) -> str:
+    """The program in `text`, ready for a parser. `wanted` picks one of several by its name or number."""
     if not text.isascii():
         text = text.translate(_LOOKALIKES).encode(errors="replace").decode()
     text = re.sub(_COLOUR, "", text).replace("\f", " ")
@@ -81,8 +72,7 @@ def program(text: str, filename: str) -> str:
         fenced = next((block for block in _FENCE.finditer(text) if _PROGRAM.search(block[2])), None)
         if fenced is not None:
             text = "\n" * text.count("\n", 0, fenced.start(2)) + fenced[2]
-    if not is_mlir(text):
-        text = _from_header(text, filename)
+    text = _one_module(text, filename, wanted)
     if re.fullmatch(_BLANK, text, re.DOTALL):
         raise FusionError(f"{filename}: it is empty")
     if (nul := text.find("\0")) >= 0:
@@ -96,17 +86,24 @@ def program(text: str, filename: str) -> str:
     return text
 
 
-def _from_header(text: str, filename: str) -> str:
-    """An HLO module without the log lines or the prose above it."""
-    if "HloModule" not in text:
+def _one_module(text: str, filename: str, wanted: str | int | None) -> str:
+    """The wanted module or the only one, without the log lines or the prose above an HLO module."""
+    if "HloModule" not in text and "-----" not in text:
         return text
-    code = re.sub(r"//[^\n]*|/\*.*?\*/", lambda found: re.sub(r"[^\n]", " ", found[0]), text, flags=re.DOTALL)
-    starts = [found.start() for found in _HEADER.finditer(code)]
-    if len(starts) > 1:
-        raise FusionError(f"{filename}:{line_at(text, starts[1])}: a second module starts here: give one at a time")
-    if not starts or not code[: starts[0]].strip() or _PROGRAM.search(code, 0, starts[0]):
+    code = _COMMENT.sub(lambda found: re.sub(r"[^\n]", " ", found[0]), text)
+    splits = [0, *(found.start() for found in _SPLIT.finditer(text)), len(text)]
+    pieces = []
+    for first, last in pairwise(splits):
+        headers = [] if is_mlir(text[first:last]) else [each.start() for each in _HEADER.finditer(code, first, last)]
+        if not headers or _PROGRAM.search(code, first, headers[0]):
+            headers[:1] = [first]
+        pieces += [(start, end) for start, end in pairwise([*headers, last]) if code[start:end].strip()]
+    if not pieces:
         return text
-    return "\n" * text.count("\n", 0, starts[0]) + text[starts[0] :]
+    names = [found[1] if (found := _NAME.search(code, *piece)) else "module" for piece in pieces]
+    listed = [Listed(n, name, f" (line {line_at(text, pieces[n - 1][0])})") for n, name in enumerate(names, 1)]
+    start, end = pieces[pick(listed, wanted if len(pieces) > 1 else None, filename)]
+    return "\n" * text.count("\n", 0, start) + text[start:end]
 
 
 def is_mlir(text: str) -> bool:

@@ -4,6 +4,7 @@ from hlo import ops
 from hlo.dtypes import F32, S32
 from hlo.errors import FusionError
 from hlo.ir import Computation, Instruction, Module
+from hlo.provenance import Source
 from hlo.shape import Shape
 from hlo.verify import verify
 
@@ -20,7 +21,10 @@ EFFECT = {"target": "print", "config": (), "has_side_effect": True}
         (Instruction("frobnicate", X.shape, [X]), "no such opcode"),
         (Instruction("add", X.shape, [X]), "takes 2 operands, not 1"),
         (Instruction("add", X.shape, [X, N]), r"do not match: f32\[2,3\], s32\[2,3\]"),
-        (Instruction("exp", N.shape, [N], name="e", source="a.py:3"), r"e \(exp\) at a.py:3: .* not defined for s32"),
+        (
+            Instruction("exp", N.shape, [N], name="e", source=Source("a.py", 3)),
+            r"e \(exp\) at a.py:3: .* not defined for s32",
+        ),
         (Instruction("transpose", X.shape, [X]), r"attributes must be \['permutation'\]"),
         (Instruction("transpose", X.shape, [X], {"permutation": (1, 0)}), r"must be f32\[3,2\], not f32\[2,3\]"),
         (Instruction("reverse", X.shape, [X], {"dimensions": [0]}), "malformed"),

@@ -129,3 +129,21 @@ def test_inverse_is_the_relation_read_backwards():
         images = {point: forward.image(point) for point in points(forward)}
         for end in range(6):
             assert backward.image((end,)) == {point for point, image in images.items() if (end,) in image}, seed
+
+
+@pytest.mark.parametrize(
+    ("written", "folded"),
+    [
+        ("tid - (tid floordiv 4) * 4", "d0 mod 4"),
+        ("tid + bl.x - ((tid + 7) / 4) * 4", "d1 + (d0 + 3) mod 4 - 7"),
+        ("(tid - (tid floordiv 4) * 4) floordiv 2", "(d0 floordiv 2) mod 2"),
+        ("min(10, tid) + max(bl.x, 12)", "min(d0, 10) + 12"),
+        ("max(tid - 3, bl.x) * 2 floordiv 4", "max(d0 - 3, d1) floordiv 2"),
+    ],
+)
+def test_maps_as_xla_prints_them(written, folded):
+    parsed = parse_map(f'#xla.indexing_map<"(tid, bl.x) -> ({written}),"\n "domain: tid in [0, 99], bl.x in [0, 9]">')
+    assert str(parsed.results[0]) == folded and parse_map(str(parsed)) == parsed
+    python = written.replace("floordiv", "/").replace("/", "//").replace("bl.x", "block")
+    for tid, block in [(0, 0), (5, 9), (11, 7), (99, 3)]:
+        assert parsed.evaluate((tid, block)) == (eval(python, {"tid": tid, "block": block}),)

@@ -24,8 +24,8 @@ class Value:
     """A scalar or a vector. `known` is the NumPy scalar in every lane, if the value is such a constant.
 
     These are the machine's operations: shifts past the width and integer division by zero are undefined, and narrow
-    floats can only be moved and selected. `elemental` gives HLO's meanings. Python numbers take the other
-    operand's type.
+    floats can only be moved and selected. `emitters.values.elemental` gives HLO's meanings. Python numbers take the
+    other operand's type.
     """
 
     __slots__ = ("builder", "dtype", "known", "lanes", "raw")

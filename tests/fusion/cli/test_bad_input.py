@@ -85,7 +85,7 @@ def test_text_from_a_terminal_or_a_log_reads_as_the_clean_text(saved):
 
 def test_a_syntax_error_shows_its_line(refusal):
     assert "input:2:1: expects name, in '> more {" in refusal(ENDLESS.replace("\nmore", "\n> more"))
-    assert "input:5: a second module starts here" in refusal(ENDLESS * 2)
+    assert "holds 2 modules" in refusal(ENDLESS * 2)
 
 
 @pytest.mark.parametrize(
@@ -98,4 +98,4 @@ def test_a_shape_that_xla_gives_up_on_has_a_line(refusal, shape, cause):
 
 def test_metadata_about_other_text_is_not_a_line_of_this_file():
     text = 'x = f32[] parameter(0)\nROOT y = f32[] negate(x), metadata={source_file="-" source_line=70}'
-    assert read_module(text).entry.roots[0].source == "<input>:2"
+    assert str(read_module(text).entry.roots[0].source) == "<input>:2"

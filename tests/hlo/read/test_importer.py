@@ -38,7 +38,7 @@ def test_instructions_know_the_line_of_the_user():
         return jnp.tanh(x)
 
     (root,) = traced(function, np.float32(1)).roots
-    assert (root.name, root.source) == ("tanh", f"{__file__}:{function.__code__.co_firstlineno + 1}")
+    assert (root.name, str(root.source)) == ("tanh", f"{__file__}:{function.__code__.co_firstlineno + 1}")
 
 
 def test_a_captured_value_becomes_a_carry_and_a_captured_constant_is_made_again():

@@ -61,8 +61,8 @@ def test_hlo_keeps_fusions_layouts_names_and_source_lines():
     assert print_module(read_module(HLO)).splitlines()[2:7] == [
         "%f {",
         "  %p0 = f32[2,3]{0,1} parameter(0)",
-        "  %e = f32[2,3]{0,1} exp(%p0)  // model.py:3",
-        "  ROOT %b = f32[3,2] bitcast(%e)  // <input>:6",
+        "  %e = f32[2,3]{0,1} exp(%p0)  // at model.py:3",
+        "  ROOT %b = f32[3,2] bitcast(%e)  // at <input>:6",
         "}",
     ]
 
