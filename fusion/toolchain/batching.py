@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from mlir import ir
 
 from emitters.cpu.passes.editing import find_ops
-from emitters.heroes.nanokernel.brgemm import NANOKERNEL
+from emitters.values.builder.marks import NANOKERNEL
 from fusion.toolchain.codegen import Effort
 from fusion.toolchain.lowering import COLD, INLINE, verify
 from hlo.errors import FusionError

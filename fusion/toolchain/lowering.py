@@ -63,10 +63,12 @@ def schedule(module: ir.Module, config: Config, observe: Observer | None = None)
 
 def lower(module: ir.Module, config: Config, observe: Observer | None = None) -> bool:
     """Lower to the LLVM dialect. The result says whether the module calls the thread pool."""
-    for name, run in (("vectorize-brgemms", vectorize_brgemms), ("lower-nanokernels", lower_nanokernels)):
-        run(module, config)
-        if observe:
-            observe(name, module)
+    vectorize_brgemms(module)
+    if observe:
+        observe("vectorize-brgemms", module)
+    lower_nanokernels(module, config)
+    if observe:
+        observe("lower-nanokernels", module)
     threaded, buffered = schedule(module, config, observe)
     if buffered:
         (lower_poisoned_dma if config.poison_dma else lower_dma)(module, config)

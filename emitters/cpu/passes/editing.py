@@ -7,6 +7,8 @@ from contextlib import contextmanager
 
 from mlir import ir, rewrite
 
+from hlo.errors import UnsupportedError
+
 
 def find_ops(root: ir.Module | ir.Operation, name: str) -> list[ir.Operation]:
     """The ops called `name` under `root`. A pattern does the search, so that Python never sees the other ops."""
@@ -43,6 +45,14 @@ def is_constant(value: ir.Value) -> bool:
 
 def constant_value(value: ir.Value) -> int:
     return int(value.owner.attributes["value"].value)
+
+
+def dimensions_of(attribute: ir.Attribute) -> list[int]:
+    """The dimension that each result of an affine map is."""
+    affine = attribute.value
+    if not affine.is_projected_permutation:
+        raise UnsupportedError(f"{affine} does more than pick dimensions")
+    return [ir.AffineDimExpr(result).position for result in affine.results]
 
 
 def i64(number: int) -> ir.IntegerAttr:
@@ -95,7 +105,9 @@ class Cursor:
         yield inside, counter
         inside.op("scf.yield")
 
-    def enter(self, op: ir.Operation, arguments: Sequence[ir.Type] = ()) -> tuple[Cursor, list[ir.Value]]:
+    def enter(
+        self, op: ir.Operation, arguments: Sequence[ir.Type] = (), region: int = 0
+    ) -> tuple[Cursor, list[ir.Value]]:
         """Give `op` its block. The result is a cursor at the block's end, and the block's arguments."""
-        block = op.regions[0].blocks.append(*arguments, arg_locs=[self._location] * len(arguments))
+        block = op.regions[region].blocks.append(*arguments, arg_locs=[self._location] * len(arguments))
         return Cursor(ir.InsertionPoint(block)), list(block.arguments)

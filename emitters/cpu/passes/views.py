@@ -11,10 +11,11 @@ from mlir import ir
 from emitters.cpu.passes.editing import Cursor, defining_op
 from emitters.values.builder import Builder
 from emitters.values.builder.marks import TILE
-from hlo.errors import FusionError
+from hlo.errors import FusionError, UnsupportedError
 
 VIEWS = ("memref.subview", "memref.reinterpret_cast")
 DYNAMIC = -(1 << 63)  # MLIR's mark for an offset, a size or a stride that is an operand
+_KEYS = "static_offsets", "static_sizes", "static_strides"
 
 Number: TypeAlias = int | ir.Value
 
@@ -55,8 +56,7 @@ def _strided_type(source: ir.Value, offset: Number, sizes: Sequence[Number], str
 
 
 def _view(at: Cursor | Builder, name: str, source: ir.Value, kind: ir.Type, *lists: Sequence[Number]) -> ir.Value:
-    keys = "static_offsets", "static_sizes", "static_strides"
-    attributes = {key: ir.DenseI64ArrayAttr.get(_static(numbers)) for key, numbers in zip(keys, lists, strict=True)}
+    attributes = {key: ir.DenseI64ArrayAttr.get(_static(numbers)) for key, numbers in zip(_KEYS, lists, strict=True)}
     dynamic = [[number for number in numbers if not isinstance(number, int)] for numbers in lists]
     attributes["operandSegmentSizes"] = ir.DenseI32ArrayAttr.get([1, *map(len, dynamic)])
     return at.op(name, [source, *chain(*dynamic)], [kind], attributes).result
@@ -98,6 +98,17 @@ def offset_of(at: Cursor, view: ir.Value, indices: Sequence[ir.Value]) -> ir.Val
             return at.arith("addi", total, indices[0])
 
 
+def strided_layout(view: ir.Value) -> tuple[ir.Value, Number, list[Number]]:
+    """The memory beneath a `memref.reinterpret_cast`, or else the view itself, and the view's offset and strides."""
+    op = defining_op(view)
+    if op and op.name == "memref.reinterpret_cast":
+        return base_of(view), _numbers(op, "static_offsets")[0], _numbers(op, "static_strides")
+    strides, offset = view.type.get_strides_and_offset()
+    if DYNAMIC in (offset, *strides):
+        raise UnsupportedError(f"the layout of {view.type} is not known")
+    return view, offset, strides
+
+
 def flattened(at: Cursor, base: ir.Value) -> ir.Value:
     if base.type.rank == 1:
         return base
@@ -115,7 +126,11 @@ def prefetch_tile(at: Cursor | Builder, flat: ir.Value, first: ir.Value, rows: i
 
 
 def _mixed(at: Cursor, op: ir.Operation, name: str) -> list[ir.Value]:
-    """The op's offsets or sizes, whether they are attributes or operands."""
-    first = 1 if name == "static_offsets" else 1 + op.attributes["operandSegmentSizes"][1]
+    return [at.constant(n) if isinstance(n, int) else n for n in _numbers(op, name)]
+
+
+def _numbers(op: ir.Operation, name: str) -> list[Number]:
+    """The op's offsets, sizes or strides, whether they are attributes or operands."""
+    first = sum(list(op.attributes["operandSegmentSizes"])[: 1 + _KEYS.index(name)])
     dynamic = iter(list(op.operands)[first:])
-    return [next(dynamic) if n == DYNAMIC else at.constant(n) for n in op.attributes[name]]
+    return [next(dynamic) if n == DYNAMIC else n for n in op.attributes[name]]

@@ -63,7 +63,6 @@ DOT_U8_S8 = Multiplier("dot_u8_s8", U8, S8, S32, group=4)
 AMX_BF16 = Multiplier("amx_bf16", BF16, BF16, F32, group=2, tiles=True, cycles=1 / 16)
 AMX_S8 = Multiplier("amx_s8", S8, S8, S32, group=4, tiles=True, cycles=1 / 16)
 
-MULTIPLIERS = {value.name: value for value in list(vars().values()) if isinstance(value, Multiplier)}
 _PLAIN = {F32: FMA_F32, F64: FMA_F64, S32: MUL_S32, S64: MUL_S64}
 
 
@@ -112,11 +111,6 @@ class Block:
     @property
     def columns(self) -> int:
         return self.vectors * self.lanes
-
-    @property
-    def holds_b(self) -> bool:
-        """Whether a step keeps B's vectors while A's broadcasts pass through one register, or the other way round."""
-        return self.vectors <= self.rows
 
     @property
     def registers(self) -> int:

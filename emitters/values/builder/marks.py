@@ -19,6 +19,9 @@ TILE_LOOP = "fusion.tile_loop"
 # On a `memref.reinterpret_cast` to rows: a `memref.prefetch` of it stands for all of it, spread over the loops after.
 TILE = "fusion.tile"
 
+# On a nanokernel's function until it is lowered: the tile size of each reduction, which one instruction takes.
+NANOKERNEL = "fusion.nanokernel"
+
 
 def unrolled_by(count: int) -> dict[str, ir.Attribute]:
     """For an `scf.for` that LLVM is to unroll, with a remainder loop. The attribute becomes `llvm.loop` metadata."""

@@ -32,9 +32,8 @@ def emulated(cases, features, wide, name="host", tolerance=0):
 
 
 def _emulate(module):
-    tile_loops = {loop for loop in find_ops(module, "scf.for") if any(map(_is_tile, loop.results))}
-    for loop in tile_loops:
-        for value in (*loop.results, *loop.regions[0].blocks[0].arguments):
+    for op in (*find_ops(module, "scf.for"), *find_ops(module, "scf.if")):
+        for value in (*op.results, *op.regions[0].blocks[0].arguments):
             if _is_tile(value):
                 value.set_type(ir.Type.parse(_as_vector(value.type)))
     for name, spell in _OPS.items():
@@ -197,6 +196,7 @@ def _tile_product(op):
 _OPS = {
     "x86vector.avx512.dot": lambda op: _vector_dot(op, ("bf16", "bf16")),
     "llvm.call_intrinsic": _intrinsic,
+    "amx.tile_zero": lambda op: f"%r = llvm.mlir.zero : {_as_vector(op.result.type)}",
     "amx.tile_load": _tile_load,
     "amx.tile_mulf": _tile_product,
     "amx.tile_muli": _tile_product,

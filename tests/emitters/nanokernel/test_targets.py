@@ -154,7 +154,7 @@ def test_no_inner_loop_spills(target, arch, types):
         builder = Builder(module, "caller", [], config)
         zero = builder.index(0)
         for brgemm in brgemms:
-            types = brgemm.multiplier.a, brgemm.multiplier.b, brgemm.multiplier.accumulator
+            types = brgemm.block.multiplier.a, brgemm.block.multiplier.b, brgemm.block.multiplier.accumulator
             memories = [Memory.on_stack(builder, dtype, 1) for dtype in types]
             rows = [zero] * (brgemm.block.rows // brgemm.height)
             brgemm.call(builder, Arguments(*memories, zero, zero, zero, zero > 0, rows))
@@ -165,7 +165,7 @@ def test_no_inner_loop_spills(target, arch, types):
     faults = {}
     for brgemm in brgemms:
         function = assembly.split(f"\n{brgemm.name}:")[1].split(".Lfunc_end")[0]
-        block, instruction = brgemm.block, INSTRUCTIONS[brgemm.multiplier.name]
+        block, instruction = brgemm.block, INSTRUCTIONS[brgemm.block.multiplier.name]
         loops = (match[0] for match in re.finditer(r"(?s)\n(\.LBB\w+):((?!\.LBB\w+:).)*\s\1(?=\n)", function))
         loop = next(loop for loop in loops if re.search(instruction, loop))
         products = len(re.findall(instruction, loop))
