@@ -7,7 +7,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any
 
@@ -17,18 +17,20 @@ from emitters.dispatch import emit_kernel
 from emitters.ir.target import Config
 from emitters.values.builder.core import borrowed_context, new_context
 from fusion.cache import cached
-from fusion.native.driver import emit_driver
+from fusion.measuring.costs import program_work
+from fusion.native.driver import emit_driver, timed_launches
 from fusion.native.loading import load_runtime
 from fusion.options import Options
 from fusion.planning.buffers import assign_buffers
 from fusion.planning.cold import cold_kernels, is_cold_driver
 from fusion.planning.kernels import SharedKernel, share_kernels
+from fusion.planning.origins import origins
 from fusion.planning.planner import plan_module
-from fusion.planning.program import Program
+from fusion.planning.program import Call, Program
 from fusion.planning.steps import Block, Launch
 from fusion.runtime.abi import MAIN
 from fusion.runtime.arrays import argument_shape
-from fusion.runtime.artifact import Artifact, KernelSummary
+from fusion.runtime.artifact import Artifact, KernelSummary, LaunchSummary
 from fusion.runtime.executable import Executable
 from fusion.runtime.polymorphic import PolymorphicExecutable
 from fusion.targets import GPU_TARGET_NAMES
@@ -172,7 +174,7 @@ def compile_module(
 
     def inputs() -> tuple[Any, ...]:
         names = " ".join(instruction.name for instruction in module.entry.instructions)  # kernels are named after them
-        return module.name, module.entry.key, names, options.config(), options.profile, foreign, donated
+        return module.name, module.entry.key, names, options.config(), foreign, donated
 
     def make() -> Artifact:
         planned = plan(module, options, donated, stopwatch)
@@ -181,8 +183,8 @@ def compile_module(
         return build(planned, options, stopwatch)
 
     with stopwatch.phase("cache"):
-        # No key can cover the code that an outside emitter runs.
-        artifact = cached(None if options.emitters else options.cache_dir, inputs, make)
+        # No key can cover the code that an outside emitter runs, and none has the lines that a profile shows.
+        artifact = cached(None if options.emitters or options.profile else options.cache_dir, inputs, make)
     if options.log:
         _log(artifact, stopwatch)
     # Plans are large and seldom asked for again, so they are made anew instead of kept.
@@ -232,7 +234,7 @@ def build(planned: Planned, options: Options, stopwatch: Stopwatch | None = None
         from fusion.gpu.executable import build_for_gpu
 
         with stopwatch.phase("lower"):
-            return build_for_gpu(planned)
+            return replace(build_for_gpu(planned), work=program_work(program, planned.kernels))
     with borrowed_context(), stopwatch.phase("lower"):
         code = compile_objects(stopwatch.each("emit", planned.emit(options.profile)), planned.config)
     plans = [kernel.plan for kernel in planned.kernels]
@@ -247,7 +249,21 @@ def build(planned: Planned, options: Options, stopwatch: Stopwatch | None = None
         scratch_bytes=max((plan.scratch_bytes * min(threads, plan.work.groups) for plan in plans), default=0),
         kernels=tuple(KernelSummary(k.name, k.plan.emitter, k.plan.work) for k in planned.kernels),
         foreign_sites=tuple(map(_detached, program.foreign_sites)),
+        work=program_work(program, planned.kernels),
+        timed=tuple(_launch_summaries(planned)) if options.profile else (),
     )
+
+
+def _launch_summaries(planned: Planned) -> Iterator[LaunchSummary]:
+    found = origins(planned.block)
+    kernels = {call: (number, kernel) for number, kernel in enumerate(planned.kernels) for call in kernel.calls}
+    for launch in timed_launches(planned.program):
+        if isinstance(launch, Call):
+            number, kernel = kernels[launch]
+            yield LaunchSummary(number, kernel.name, kernel.plan.emitter, found[launch.plan.fusion].source)
+        else:
+            site = planned.program.foreign_sites[launch.site]
+            yield LaunchSummary(None, site["target"], "foreign", found[site].source)
 
 
 def _detached(site: Instruction) -> Instruction:

@@ -11,7 +11,8 @@ from emitters.ir.target import Config
 from emitters.work_maps import WorkMap, work_maps
 from fusion.compiler import Planned
 from fusion.explaining.schedules import describe_schedule
-from fusion.measuring.costs import kernel_cost, predicted_seconds
+from fusion.measuring.costs import kernel_cost
+from fusion.measuring.prediction import predicted_seconds
 from fusion.planning.kernels import SharedKernel
 from fusion.planning.origins import Origin, origins, working_ops
 from hlo.errors import UnsupportedError

@@ -36,6 +36,9 @@ def _make_client() -> Any:
     if on_cuda:
         from fusion.jax_backend.cuda.client import make_client
     client = make_client() if on_cuda else _make_cpu_client()
+    private.rename_devices(client, lambda device: f"FusionDevice(id={device.id})")
+    if NAME in private.requested_platforms() or os.environ.get("FUSION_PROFILE"):  # a trace may start before a compile
+        _show_in_tools()
     private.intercept_compiles(client, partial(_compile, on_cuda=on_cuda))
     return client
 
@@ -55,7 +58,14 @@ def _make_cpu_client() -> Any:
     return client
 
 
+def _show_in_tools() -> None:
+    from fusion.jax_backend.inspection import show_in_tools
+
+    show_in_tools()
+
+
 def _compile(request: Request, on_cuda: bool) -> Any:
     from fusion.jax_backend.compiling import compile_request
 
+    _show_in_tools()
     return compile_request(request, on_cuda)

@@ -28,7 +28,7 @@ _PER_MULTIPLY_ADD = 0.005
 _PER_SCALAR_STEP = 0.5  # of a sort, a scatter or a library's solver
 _PER_BYTE = 0.02  # read from an argument or written to a result
 
-_COUNTED_FLOPS = 2048
+COUNTED_FLOPS = 2048
 
 
 def nanoseconds(entry: Computation, donated: Collection[int]) -> float:
@@ -85,7 +85,7 @@ def _own_time(op: Instruction) -> float:
 def add_flops_to_count(main: Any, key: int) -> None:
     """Add a branch that is never taken. An all-reduce has flops but, unlike arithmetic, no code for XLA to compile."""
     f32, scalar = ir.F32Type.get(), ir.RankedTensorType.get([], ir.F32Type.get())
-    array, flag = ir.RankedTensorType.get([_COUNTED_FLOPS], f32), ir.DenseElementsAttr.get(np.array(False))
+    array, flag = ir.RankedTensorType.get([COUNTED_FLOPS], f32), ir.DenseElementsAttr.get(np.array(False))
     create = ir.Operation.create
     with ir.InsertionPoint(stablehlo.terminator(stablehlo.body_of(main))):
         never = create("stablehlo.constant", [flag.type], attributes={"value": flag}).result

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import ctypes
 import inspect
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, wraps
 from typing import Any
 
 import jax
@@ -205,3 +206,29 @@ def tilings(executable: Any) -> list[list[np.ndarray | None]]:
 
     sides = executable.get_parameter_shardings(), executable.get_output_shardings()
     return [[tiling(proto) for proto in side or ()] for side in sides]
+
+
+def intercept_analyses(costs: Callable[[Any, Any], Any], memory: Callable[[Any, Any], Any]) -> None:
+    """Let each `(XLA's executable, XLA's answer)` amend `Compiled.cost_analysis` and `Compiled.memory_analysis`."""
+    from jax._src.stages import Executable
+
+    def intercept(name: str, amend: Callable[[Any, Any], Any]) -> None:
+        stock = inspect.unwrap(getattr(Executable, name))
+        setattr(Executable, name, wraps(stock)(lambda self: amend(self.xla_extension_executable(), stock(self))))
+
+    intercept("cost_analysis", costs)
+    intercept("memory_analysis", memory)
+
+
+def rename_devices(client: Any, name: Callable[[Any], str]) -> None:
+    """Change the `repr` of that client's devices. Their `str`, which libraries save, stays as it is."""
+    stock = inspect.unwrap(jax.Device.__repr__)
+    jax.Device.__repr__ = wraps(stock)(lambda device: name(device) if device.client is client else stock(device))
+
+
+def register_profiler(pjrt_api: int) -> None:
+    """`pjrt_api` is the address of a `PJRT_Api` with a profiler's extension."""
+    from jax._src.lib import _profiler
+
+    signature = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p)
+    _profiler.register_plugin_profiler(signature(("PyCapsule_New", ctypes.pythonapi))(pjrt_api, b"pjrt_c_api", None))

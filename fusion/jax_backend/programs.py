@@ -130,14 +130,16 @@ class _Serialised:
         return _restore, (self.data, self.programs)
 
 
-def _with_programs(executable: Any, data: bytes) -> Any:
-    if TARGET.encode() not in data:
-        return data
+def programs_of(executable: Any) -> tuple[Program, ...]:
+    """Those that an executable of XLA's calls."""
     calls = [call for module in executable.hlo_modules() for call in _KEY_IN_HLO.findall(module.to_string())]
-    if not calls:
-        return data
-    owners = bridge_of(calls[0][0]).owners(sorted({int(key) for _, key in calls}))
-    return _Serialised(data, tuple(program for program, *_ in owners))
+    owners = bridge_of(calls[0][0]).owners(sorted({int(key) for _, key in calls})) if calls else ()
+    return tuple(program for program, *_ in owners)
+
+
+def _with_programs(executable: Any, data: bytes) -> Any:
+    programs = programs_of(executable) if TARGET.encode() in data else ()
+    return _Serialised(data, programs) if programs else data
 
 
 @functools.cache

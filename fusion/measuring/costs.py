@@ -4,22 +4,20 @@ from __future__ import annotations
 
 import math
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from emitters.cpu.overlap.prediction import predicted_cycles
 from emitters.ir.plan import KernelPlan
-from emitters.ir.target import Config
 from fusion.planning.kernels import SharedKernel
+from fusion.planning.program import Call, Loop, Operation, Program, Switch
+from fusion.runtime.artifact import Work
 from hlo.dtypes import F32, F64, DType
 from hlo.ir import Computation, Instruction
+from hlo.opcodes import OPCODES
 from indexing.reads import range_sizes
 
 _FREE = ("copy", "convert", "bitcast_convert", "select", "compare", "is_finite")
 _SELECTING = ("slice", "dynamic_slice", "gather")
-
-# Round figures for a server's core, and for a data-centre card.
-_CPU_HERTZ = 3e9
-_GPU_LAUNCH_SECONDS, _GPU_BYTES_A_SECOND, _GPU_FLOPS = 2e-6, 2e12, 5e13
 
 
 @dataclass(frozen=True)
@@ -29,6 +27,7 @@ class Cost:
     read_bytes: int
     written_bytes: int
     flops: int
+    transcendentals: int  # among the flops
     dtype: DType  # f32 or f64: whose peak bounds the flops
 
     @property
@@ -39,7 +38,7 @@ class Cost:
 def kernel_cost(plan: KernelPlan) -> Cost:
     fusion = plan.fusion
     needed: Counter[Instruction] = Counter()
-    written = flops = 0
+    written = flops = transcendentals = 0
     in_place = {fusion.inputs[source] for source in plan.aliases.values()}
     updates = [op for op in fusion.instructions if op.opcode in ("dynamic_update_slice", "scatter")]
     partial = bool(updates) and plan.hero in updates and bool(in_place)
@@ -49,6 +48,7 @@ def kernel_cost(plan: KernelPlan) -> Cost:
     for op in reversed(fusion.instructions):
         count = min(needed[op], op.shape.size)
         flops += _flops(op, count)
+        transcendentals += _flops(op, count) if op.kind == "elementwise" and _is_transcendental(op) else 0
         for number, operand in enumerate(op.operands):
             overwritten = partial and op in updates and number < len(op.shapes)
             if overwritten:
@@ -58,15 +58,31 @@ def kernel_cost(plan: KernelPlan) -> Cost:
             else:
                 needed[operand] += operand.shape.size
     read = sum(min(needed[value], value.shape.size) * value.dtype.bytes for value in fusion.inputs)
-    return Cost(read, written, flops, F64 if any(op.dtype is F64 for op in fusion.instructions) else F32)
+    return Cost(
+        read, written, flops, transcendentals, F64 if any(op.dtype is F64 for op in fusion.instructions) else F32
+    )
 
 
-def predicted_seconds(kernel: SharedKernel, config: Config) -> float:
-    """Of one call. It serves to rank kernels: no clock or bandwidth is measured for it."""
-    if not config.target.is_gpu:
-        return predicted_cycles(kernel.plan, config, kernel.inline) / _CPU_HERTZ
-    cost = kernel_cost(kernel.plan)
-    return _GPU_LAUNCH_SECONDS + max(cost.bytes / _GPU_BYTES_A_SECOND, cost.flops / _GPU_FLOPS)
+def program_work(program: Program, kernels: Sequence[SharedKernel]) -> Work:
+    """A loop of unknown length counts once, and of several branches the one with the most flops counts."""
+    costs = {call: cost for kernel in kernels for cost in [kernel_cost(kernel.plan)] for call in kernel.calls}
+
+    def of(operations: Sequence[Operation], runs: int) -> Work:
+        parts = [Work()]
+        for each in operations:
+            if isinstance(each, Call) and (cost := costs.get(each)):
+                parts.append(Work(runs * cost.flops, runs * cost.transcendentals, runs * cost.bytes))
+            elif isinstance(each, Loop):
+                parts.append(of(each.condition + each.body, runs * (1 if each.trips is None else each.trips)))
+            elif isinstance(each, Switch):
+                parts.append(max(of(branch, runs) for branch in each.branches))
+        return Work(*map(sum, zip(*parts, strict=True)))
+
+    return of(program.operations, 1)
+
+
+def _is_transcendental(op: Instruction) -> bool:
+    return OPCODES[op.opcode].cost >= OPCODES["sqrt"].cost and op.opcode not in ("remainder", "next_after")
 
 
 def _updated(op: Instruction) -> int:

@@ -8,8 +8,8 @@ as `i32 (ptr host, i32 site, ptr operands_then_results)`, and stops with the fir
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 
 from mlir import ir
 
@@ -19,12 +19,11 @@ from fusion.native.arena import CALL_HOST
 from fusion.native.copies import copy_kernel
 from fusion.native.pointers import PointerBuilder, declare_function, define_global, pointer_type
 from fusion.native.sequencer import Sequencer
+from fusion.native.timers import RECORD, emit_timers
 from fusion.planning.kernels import SharedKernel
 from fusion.planning.program import Buffer, Call, Foreign, Loop, Operation, Program, Space, walk
-from fusion.runtime.abi import CLOCK, MAIN, PROFILE
+from fusion.runtime.abi import MAIN
 from hlo.dtypes import PRED, S32, S64, DType
-
-_PROFILE_TABLE = "profile_table"
 
 # From this size a copy is a kernel, so that threads can share it. An estimate.
 _KERNEL_COPY_BYTES = 128 << 10
@@ -44,12 +43,18 @@ def emit_driver(
     return [driver.module, *driver.copy_kernels.values()]
 
 
+def timed_launches(program: Program) -> list[Call | Foreign]:
+    """What a profiled driver times, in the order of its table."""
+    return [operation for operation in walk(program.operations) if isinstance(operation, Call | Foreign)]
+
+
 class _Driver:
     """What the driver's functions share."""
 
     def __init__(self, program: Program, kernels: Sequence[SharedKernel], config: Config, profile: bool) -> None:
         self.program, self.kernels, self.config, self.profile = program, kernels, config, profile
-        self.numbers = {call: number for number, kernel in enumerate(kernels) for call in kernel.calls}
+        self.symbols = {call: kernel.symbol for kernel in kernels for call in kernel.calls}
+        self.timers = {launch: number for number, launch in enumerate(timed_launches(program) if profile else ())}
         self.module = ir.Module.create()
         self.copy_kernels: dict[str, ir.Module] = {}
         self.part_numbers = itertools.count()
@@ -63,7 +68,7 @@ class _Driver:
                 data = program.globals[place.position].array.tobytes() or b"\0"
                 define_global(module, f"constant_{place.position}", data, program.alignments[buffer], constant=True)
         if self.profile:
-            self._emit_profile()
+            emit_timers(module, len(self.timers), self.config)
         status = [ir.IntegerType.get_signless(32)]
         _Function(self, PointerBuilder(module, MAIN, [pointer_type()] * 4, self.config, status)).emit_main()
 
@@ -73,13 +78,6 @@ class _Driver:
             self.copy_kernels[name] = copy_kernel(name, size, self.config, exchange)
             declare_function(self.module, name, 2)
         return name
-
-    def _emit_profile(self) -> None:
-        define_global(self.module, _PROFILE_TABLE, bytes(16 * len(self.kernels) or 1), 64, constant=False)
-        table = PointerBuilder(self.module, PROFILE, [], self.config, [pointer_type()])
-        table.finish(table.address_of(_PROFILE_TABLE))
-        clock = PointerBuilder(self.module, CLOCK, [], self.config, [ir.IntegerType.get_signless(64)])
-        clock.finish(clock.clock().raw)
 
 
 class _Function(Sequencer):
@@ -145,14 +143,18 @@ class _Function(Sequencer):
             super()._operation(operation)
 
     def _call(self, call: Call) -> None:
-        builder, driver, number = self.builder, self.driver, self.driver.numbers[call]
         arguments = [self._address(buffer) for buffer in call.arguments]
-        start = builder.clock() if driver.profile else None
-        builder.call(driver.kernels[number].symbol, arguments)
+        with self._timed(call):
+            self.builder.call(self.driver.symbols[call], arguments)
+
+    @contextmanager
+    def _timed(self, launch: Call | Foreign) -> Iterator[None]:
+        builder, timers = self.builder, self.driver.timers
+        start = builder.clock() if timers else None
+        yield
         if start is not None:
-            cycles, row = builder.clock() - start, builder.offset(builder.address_of(_PROFILE_TABLE), 16 * number)
-            builder.atomic_add(row, builder.constant(1, S64))
-            builder.atomic_add(builder.offset(row, 8), cycles)
+            arguments = [builder.constant(timers[launch], S64).raw, start.raw, builder.clock().raw]
+            builder.op("func.call", arguments, [], {"callee": ir.FlatSymbolRefAttr.get(RECORD)})
 
     def _copy(self, target: ir.Value, source: ir.Value, size: int) -> None:
         if size < _KERNEL_COPY_BYTES:
@@ -175,7 +177,8 @@ class _Function(Sequencer):
             builder.store(builder.offset(self.foreign_table, 8 * number), self._address(buffer))
         arguments = [host, builder.constant(site.site, S64).raw, self.foreign_table, arena]
         call_host = builder.load_entry(arena, CALL_HOST // 8)
-        builder.store(self.status, builder.call(call_host, arguments, [builder.type(S32)]).result)
+        with self._timed(site):
+            builder.store(self.status, builder.call(call_host, arguments, [builder.type(S32)]).result)
 
     def _condition(self, loop: Loop) -> Value:
         builder, evaluate = self.builder, super()._condition

@@ -91,10 +91,6 @@ class PointerBuilder(Builder):
     def store(self, pointer: ir.Value, value: ir.Value) -> None:
         self.op("llvm.store", [value, pointer])
 
-    def atomic_add(self, pointer: ir.Value, value: Value) -> None:
-        add, monotonic = self.attribute("1 : i64"), self.attribute("2 : i64")
-        self.op("llvm.atomicrmw", [pointer, value.raw], [value.raw.type], {"bin_op": add, "ordering": monotonic})
-
     def memcpy(self, target: ir.Value, source: ir.Value, size: int) -> None:
         operands = [target, source, self.constant(size, S64).raw]
         self.op("llvm.intr.memcpy", operands, [], {"isVolatile": self.attribute("false")})

@@ -9,7 +9,7 @@ from fusion.targets import is_x86
 
 # The driver's functions.
 MAIN = "fusion_main"
-PROFILE = "fusion_profile"  # ptr (): for each kernel, its calls and its cycles as two i64
+PROFILE = "fusion_profile"  # ptr (): the table that `fusion.runtime.profile` reads
 CLOCK = "fusion_clock"  # i64 (): the counter of those cycles
 
 OUT_OF_MEMORY = -12  # the status of a call that could get no workspace

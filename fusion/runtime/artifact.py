@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
     from fusion.runtime.library import ObjectCode
     from hlo.ir import Instruction
+    from hlo.provenance import Source
     from hlo.shape import Shape
     from indexing.work import WorkDimensions
 
@@ -17,6 +18,23 @@ class KernelSummary:
     name: str
     emitter: str
     work_dimensions: WorkDimensions
+
+
+class LaunchSummary(NamedTuple):
+    """A place in the driver that is timed: a call of kernel number `kernel`, or with None a foreign call."""
+
+    kernel: int | None
+    name: str
+    emitter: str
+    source: Source
+
+
+class Work(NamedTuple):
+    """Of one call. The flops include the transcendentals."""
+
+    flops: int = 0
+    transcendentals: int = 0
+    bytes: int = 0
 
 
 @dataclass(frozen=True, repr=False)
@@ -32,3 +50,5 @@ class Artifact:
     scratch_bytes: int
     kernels: tuple[KernelSummary, ...]
     foreign_sites: tuple[Instruction, ...]
+    work: Work = field(default=Work(), kw_only=True)
+    timed: tuple[LaunchSummary, ...] = field(default=(), kw_only=True)  # only of profiled code

@@ -104,8 +104,8 @@ class Executable:
                 pool = allocate(Shape(U8, (len(artifact.constants),)))
                 pool[:] = np.frombuffer(artifact.constants, np.uint8)
                 if self.options.profile:
-                    self._profile = Profile(artifact.name, artifact.kernels, library)
-                    weakref.finalize(self, self._profile.report)  # also runs at exit
+                    self._profile = Profile(artifact, library)
+                    weakref.finalize(self, self._profile.retire)
                 entry, strict = library.address(MAIN), self.options.strict_ieee
                 self._native = native.NativeProgram(
                     entry, artifact.arena_bytes, pool.ctypes.data, strict, (library, pool)

@@ -15,6 +15,7 @@ import fusion
 from fusion.compiler import compile_module
 from fusion.native.loading import load_runtime
 from fusion.runtime import native
+from fusion.runtime.profile import print_report
 from hlo.read import read_module
 
 WORD = ctypes.c_void_p
@@ -148,6 +149,7 @@ def test_log_and_profile(capsys):
     executable(x)
     assert 10 in [row.calls for row in executable.profile() if row.seconds > 0]
     del executable
+    print_report()
     assert "us a call" in capsys.readouterr().err
 
 
