@@ -12,7 +12,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 from fusion.fingerprint import canonical, compiler_fingerprint
 
@@ -23,6 +23,11 @@ _SHARDS = 16
 _OUR_FILE = re.compile(r"[0-9a-f]{64}(\.\w+\.partial)?")
 _CHECKSUM_BYTES = 32
 
+# For each of those folders, the bytes and the entries that this process may add before it lists the folder again. It is
+# a share of what was free then, so that several processes together seldom overshoot.
+_room: dict[Path, tuple[int, int]] = {}
+_SHARE_OF_ROOM = 16
+
 
 @dataclass(frozen=True)
 class DiskCache:
@@ -30,7 +35,7 @@ class DiskCache:
 
     folder: Path
     max_bytes: int = 1 << 30
-    max_entries: int = 8192
+    max_entries: int = 32768
 
     def path(self, key: bytes) -> Path:
         return self.folder / f"code-{key[0] % _SHARDS:x}" / key.hex()
@@ -59,9 +64,12 @@ class DiskCache:
         if size > self.max_bytes // _SHARDS:
             return
         with suppress(OSError):
-            self.folder.mkdir(0o700, parents=True, exist_ok=True)
-            path.parent.mkdir(0o700, exist_ok=True)
-            self._make_room(path.parent, size)
+            spare_bytes, spare_entries = _room.pop(path.parent, (0, 0))
+            if spare_bytes < size or spare_entries < 1 or not path.parent.exists():
+                self.folder.mkdir(0o700, parents=True, exist_ok=True)
+                path.parent.mkdir(0o700, exist_ok=True)
+                spare_bytes, spare_entries = self._make_room(path.parent, size)
+            _room[path.parent] = spare_bytes - size, spare_entries - 1
             descriptor, partial = tempfile.mkstemp(".partial", path.name + ".", path.parent)
             try:
                 with open(descriptor, "wb") as file:
@@ -72,7 +80,8 @@ class DiskCache:
                     os.unlink(partial)
                 raise
 
-    def _make_room(self, shard: Path, needed: int) -> None:
+    def _make_room(self, shard: Path, needed: int) -> tuple[int, int]:
+        """A folder that is full is emptied by a quarter, so that the next writes need not list it."""
         entries = []
         with os.scandir(shard) as listing:
             for entry in listing:
@@ -80,11 +89,16 @@ class DiskCache:
                     with suppress(OSError):  # another process may be making room too
                         status = entry.stat()
                         entries.append((status.st_mtime_ns, status.st_size, entry.path))
-        for count, (_, size, name) in enumerate(sorted(entries, reverse=True), 2):
-            needed += size
-            if needed > self.max_bytes // _SHARDS or count > self.max_entries // _SHARDS:
+        most_bytes, most_entries = self.max_bytes // _SHARDS, self.max_entries // _SHARDS
+        used = needed + sum(size for _, size, _ in entries)
+        if used > most_bytes or len(entries) >= most_entries:
+            entries.sort(reverse=True)
+            while entries and max(used / most_bytes, len(entries) / most_entries) > 0.75:
+                _, size, name = entries.pop()
+                used -= size
                 with suppress(OSError):
                     os.unlink(name)
+        return needed + (most_bytes - used) // _SHARE_OF_ROOM, (most_entries - len(entries)) // _SHARE_OF_ROOM
 
 
 def _checksum(key: bytes, payload: bytes) -> bytes:
@@ -93,18 +107,34 @@ def _checksum(key: bytes, payload: bytes) -> bytes:
     return digest.digest()
 
 
-def cached(folder: Path | None, inputs: Callable[[], Any], make: Callable[[], _T]) -> _T:
-    """What `make` gave when this same compiler last had the same `inputs`, or else what it gives now.
+class Slot(Generic[_T]):
+    """Where the cache keeps what this same compiler makes of `inputs`.
 
-    `inputs` gives plain data that holds everything on which `make` depends. With no folder there is no cache.
+    `inputs` gives plain data that holds everything on which the value depends. With no folder there is no cache.
     """
-    if folder is None or (compiler := compiler_fingerprint()) is None:
-        return make()
-    cache, key = DiskCache(folder), hashlib.sha256(compiler + canonical(inputs()).encode()).digest()
-    if (payload := cache.load(key)) is not None:
-        return pickle.loads(payload)
-    value = make()
-    if compiler_fingerprint() == compiler:
-        with suppress(pickle.PicklingError, TypeError, AttributeError, RecursionError):  # not all values are data
-            cache.store(key, pickle.dumps(value, pickle.HIGHEST_PROTOCOL))
+
+    def __init__(self, folder: Path | None, inputs: Callable[[], Any]) -> None:
+        self._compiler = compiler_fingerprint() if folder else None
+        self._disk = DiskCache(folder) if folder and self._compiler else None
+        if self._compiler:
+            self._key = hashlib.sha256(self._compiler + canonical(inputs()).encode()).digest()
+
+    def __bool__(self) -> bool:
+        return self._disk is not None
+
+    def load(self) -> _T | None:
+        payload = self._disk.load(self._key) if self._disk else None
+        return None if payload is None else pickle.loads(payload)
+
+    def store(self, value: _T) -> None:
+        if self._disk and compiler_fingerprint() == self._compiler:
+            with suppress(pickle.PicklingError, TypeError, AttributeError, RecursionError):  # not all values are data
+                self._disk.store(self._key, pickle.dumps(value, pickle.HIGHEST_PROTOCOL))
+
+
+def cached(folder: Path | None, inputs: Callable[[], Any], make: Callable[[], _T]) -> _T:
+    """What `make` gave when this same compiler last had the same `inputs`, or else what it gives now."""
+    slot: Slot[_T] = Slot(folder, inputs)
+    if (value := slot.load()) is None:
+        slot.store(value := make())
     return value

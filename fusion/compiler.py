@@ -36,6 +36,7 @@ from fusion.runtime.polymorphic import PolymorphicExecutable
 from fusion.targets import GPU_TARGET_NAMES
 from fusion.toolchain import compile_objects, scheduled_text
 from fusion.toolchain.lowering import COLD, INLINE
+from fusion.toolchain.pieces import anonymous
 from fusion.wording import counted
 from hlo.errors import UnsupportedError
 from hlo.ir import Computation, Instruction, Module
@@ -212,7 +213,7 @@ def refuse_foreign(planned: Planned) -> None:
 
 
 def load(planned: Planned, options: Options) -> Executable:
-    """Compile what is already planned, without the disk cache."""
+    """Compile what is already planned, with only its pieces from the disk cache."""
     return _executable(build(planned, options), options, planned.kernel_text)
 
 
@@ -235,8 +236,10 @@ def build(planned: Planned, options: Options, stopwatch: Stopwatch | None = None
 
         with stopwatch.phase("lower"):
             return replace(build_for_gpu(planned), work=program_work(program, planned.kernels))
+    kernels = tuple(replace(kernel, symbol=anonymous(number)) for number, kernel in enumerate(planned.kernels))
     with borrowed_context(), stopwatch.phase("lower"):
-        code = compile_objects(stopwatch.each("emit", planned.emit(options.profile)), planned.config)
+        modules = stopwatch.each("emit", replace(planned, kernels=kernels).emit(options.profile))
+        code = compile_objects(modules, planned.config, cache_dir=options.cache_dir)
     plans = [kernel.plan for kernel in planned.kernels]
     threads = options.threads if planned.config.threaded else 1
     return Artifact(

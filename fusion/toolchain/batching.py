@@ -12,6 +12,7 @@ from emitters.cpu.passes.editing import find_ops
 from emitters.values.builder.marks import NANOKERNEL
 from fusion.toolchain.codegen import Effort
 from fusion.toolchain.lowering import COLD, INLINE, verify
+from fusion.toolchain.pieces import Pieces
 from hlo.errors import FusionError
 
 # On Zen 3 a batch has a fixed cost of 2 ms, and this many ops take about 25. Threads wait for the last batch.
@@ -58,6 +59,19 @@ class Symbols:
         """Whether this is a kernel to inline, or a module that may call one."""
         return bool(self.declared) or not self.inlined.isdisjoint(self.public)
 
+    def part_with_nanokernels(self) -> dict[str, Symbols]:
+        """Only declare them, and give each in a module of its own. A nanokernel's name says all about it."""
+        parted = {}
+        for name in [name for name, op in self.private.items() if NANOKERNEL in op.attributes]:
+            op, module = self.private.pop(name), ir.Module.create()
+            attributes = {key: op.attributes[key] for key in ("sym_name", "function_type", "sym_visibility")}
+            at = ir.InsertionPoint(op)
+            self.declared[name] = ir.Operation.create("func.func", attributes=attributes, regions=1, ip=at).operation
+            del op.attributes["sym_visibility"]
+            module.body.append(op)
+            parted[name] = Symbols(module, {name: op})
+        return parted
+
 
 def _is_private(attributes: ir.OpAttributeMap) -> bool:
     if "sym_visibility" in attributes and attributes["sym_visibility"].value == "private":
@@ -66,13 +80,9 @@ def _is_private(attributes: ir.OpAttributeMap) -> bool:
 
 
 class Batch:
-    """One module, which takes over the contents of others.
+    """One module, which takes over the contents of others. `pieces` names what they are in the cache."""
 
-    A nanokernel's name says all about it. So with `nanokernels`, the names of those that other batches define, this one
-    only declares those, and defines the rest for later batches too.
-    """
-
-    def __init__(self, members: Sequence[Symbols], nanokernels: set[str] | None = None, cold: bool = False) -> None:
+    def __init__(self, members: Sequence[Symbols], pieces: Sequence[str] = ()) -> None:
         self.module = ir.Module.create()
         public = {name for member in members for name in member.public}
         self.inlined: set[str] = set()
@@ -90,20 +100,10 @@ class Batch:
                     body.append(op)
             for op in (*self._new_private_ops(member, number), *member.public.values()):
                 body.append(op)
-        self.exports = sorted(public - (called & self.inlined))
-        self.shared = set() if nanokernels is None else self._share(nanokernels)
+        self.exports = _exports(members)
+        self.pieces, self.declared = pieces, declared
+        cold = all(member.cold for member in members)
         self.effort = Effort.COLD if cold else Effort.INLINING if self.inlined else Effort.NORMAL
-
-    def _share(self, defined: set[str]) -> set[str]:
-        own = {name for name, op in self._private.items() if NANOKERNEL in op.attributes}
-        for name in sorted(own & defined):
-            op = self._private.pop(name)
-            attributes = {key: op.attributes[key] for key in ("sym_name", "function_type", "sym_visibility")}
-            ir.Operation.create("func.func", attributes=attributes, regions=1, ip=ir.InsertionPoint(op))
-            op.erase()
-        own -= defined
-        defined |= own
-        return own
 
     def _new_private_ops(self, member: Symbols, number: int) -> list[ir.Operation]:
         """A member's helpers, renamed where a name is taken, and less those that the batch already has."""
@@ -146,33 +146,65 @@ def _count_ops(symbols: Symbols) -> int:
     return sum(len(block.operations) for op in holders for region in op.regions for block in region.blocks)
 
 
-def make_batches(modules: Iterable[ir.Module]) -> Iterator[Batch]:
-    """Verify and merge modules, and hand on each batch as soon as it is full.
+def make_batches(modules: Iterable[ir.Module], pieces: Pieces, exports: list[str]) -> Iterator[Batch]:
+    """Verify and merge the modules that the cache lacks, and hand on each batch as soon as it is full.
 
     Kernels to inline and the modules that call them go together, if they come next to each other. Cold modules go in
-    batches of their own.
+    batches of their own, and so do nanokernels, which come before their callers. `exports` gets the public symbols.
     """
-    defined: set[str] = set()
     nanokernels: set[str] = set()
-    waiting: dict[str, list[Symbols]] = {}
+    waiting: dict[str, dict[str, Sequence[Symbols]]] = {}
     ops: Counter[str] = Counter()
 
-    def take(kind: str) -> Batch:
-        members, ops[kind] = waiting.pop(kind), 0
-        return Batch(members, nanokernels, cold=all(member.cold for member in members))
+    def take(*kinds: str) -> Iterator[Batch]:
+        for kind in filter(waiting.__contains__, kinds):
+            taken, ops[kind] = waiting.pop(kind), 0
+            yield Batch([member for members in taken.values() for member in members], list(taken))
 
+    for members in _groups(modules):
+        first, joined = members[0], members[0].joins_callers
+        if joined or len(first.public) != 1:
+            name = pieces.identify([member.module for member in members])
+        else:
+            name = pieces.identify_kernel(first.module, *first.public.values())
+            first.public = {op.attributes["sym_name"].value: op for op in first.public.values()}
+        exports += _exports(members)
+        if pieces.find(name):
+            continue
+        for member in members:
+            for symbol, nanokernel in member.part_with_nanokernels().items():
+                if symbol not in nanokernels and not pieces.find(symbol):
+                    waiting.setdefault("nanokernels", {})[symbol] = [nanokernel]
+                nanokernels.add(symbol)
+        kind = "joined" if joined else "cold" if first.cold else "other"
+        waiting.setdefault(kind, {})[name] = members
+        ops[kind] += BATCH_OPS if joined else _count_ops(first)
+        if ops[kind] >= BATCH_OPS:
+            yield from take("nanokernels", kind)
+    yield from take("nanokernels", "other", "cold")
+
+
+def _groups(modules: Iterable[ir.Module]) -> Iterator[list[Symbols]]:
+    """Each module by itself, but for a run of kernels to inline and their callers."""
+    defined: set[str] = set()
+    joined: list[Symbols] = []
     for module in modules:
         verify(module, "as emitted")
         symbols = Symbols.of(module)
         if twice := defined & symbols.public.keys():
             raise FusionError(f"two modules define {min(twice)}")
         defined |= symbols.public.keys()
-        kind = "cold" if symbols.cold else "joined" if symbols.joins_callers else "other"
-        if kind != "joined" and "joined" in waiting:
-            yield take("joined")
-        waiting.setdefault(kind, []).append(symbols)
-        if kind != "joined":
-            ops[kind] += _count_ops(symbols)
-            if ops[kind] >= BATCH_OPS:
-                yield take(kind)
-    yield from map(take, list(waiting))
+        if symbols.joins_callers:
+            joined.append(symbols)
+        else:
+            yield from [joined, [symbols]] if joined else [[symbols]]
+            joined = []
+    if joined:
+        yield joined
+
+
+def _exports(members: Sequence[Symbols]) -> list[str]:
+    """A kernel that is inlined into a caller has no symbol."""
+    called = {name for member in members for name in member.declared}
+    inlined = {name for member in members for name in member.inlined}
+    return sorted({name for member in members for name in member.public} - (called & inlined))

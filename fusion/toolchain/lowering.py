@@ -119,7 +119,7 @@ def run_passes(module: ir.Module, passes: Sequence[str]) -> None:
 
 
 def set_function_attributes(
-    module: ir.Module, target: Target, exported: Collection[str], inlined: Collection[str]
+    module: ir.Module, target: Target, exported: Collection[str], inlined: Collection[str], linkage: str = "external"
 ) -> None:
     """Give each lowered function its linkage and what LLVM must know of the target."""
     settings = [("tune-cpu", target.cpu)]
@@ -127,13 +127,13 @@ def set_function_attributes(
         bits = str(8 * target.vector_bytes)
         settings += [("prefer-vector-width", bits), ("min-legal-vector-width", bits)]
     passthrough = ir.ArrayAttr.get([ir.ArrayAttr.get([ir.StringAttr.get(word) for word in pair]) for pair in settings])
-    unit, internal = ir.UnitAttr.get(), ir.Attribute.parse("#llvm.linkage<internal>")
+    unit = ir.UnitAttr.get()
+    public, internal = (ir.Attribute.parse(f"#llvm.linkage<{kind}>") for kind in (linkage, "internal"))
     for op in module.body.operations:
         if op.operation.name == "llvm.func" and len(op.regions[0].blocks):
             attributes = op.attributes
             name = attributes["sym_name"].value
             attributes["passthrough"], attributes["no_unwind"] = passthrough, unit
-            if name not in exported:
-                attributes["linkage"] = internal
+            attributes["linkage"] = public if name in exported else internal
             if name in inlined:
                 attributes["always_inline"] = unit

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import chain
+from pathlib import Path
 
 from mlir import ir
 
@@ -15,18 +16,22 @@ from fusion.runtime.library import ObjectCode
 from fusion.toolchain import lowering
 from fusion.toolchain.batching import Batch, Symbols, make_batches
 from fusion.toolchain.codegen import Effort, LlvmModule
+from fusion.toolchain.pieces import Piece, Pieces
 
 _MAX_COMPILE_THREADS = 8  # an estimate: Python and MLIR, on one thread, cannot feed more
 
 
 def compile_objects(
-    modules: Iterable[ir.Module], config: Config, instrument: Callable[[ir.Module], None] | None = None
+    modules: Iterable[ir.Module],
+    config: Config,
+    instrument: Callable[[ir.Module], None] | None = None,
+    cache_dir: Path | None = None,
 ) -> ObjectCode:
     """Compile modules that share one context, for any CPU target. They are consumed.
 
     Given an iterator, LLVM works on the first modules while the rest are still being emitted. It must then yield the
     kernels to inline and their callers next to each other. A sequence may be in any order. `instrument` may edit each
-    batch once it is in the LLVM dialect.
+    batch once it is in the LLVM dialect. What `cache_dir` holds of the modules is not compiled again.
     """
     if isinstance(modules, Sequence):
         modules = _callers_last(modules)
@@ -34,22 +39,25 @@ def compile_objects(
     first = next(modules, None)
     if first is None:
         return ObjectCode((), ())
-    objects: list[Future[bytes]] = []
-    exports: list[str] = []
-    calls_pool = False
+    pieces, exports = Pieces(cache_dir, config), list[str]()
+    jobs: list[tuple[Sequence[str], set[str], bool, Future[bytes]]] = []
     workers = ThreadPoolExecutor(min(config.threads, _MAX_COMPILE_THREADS), "fusion-compile")
     try:
         with first.context, ir.Location.unknown():
-            for batch in make_batches(chain([first], modules)):
-                calls_pool |= _lower(batch, config)
+            for batch in make_batches(chain([first], modules), pieces, exports):
+                calls_pool = _lower(batch, config, "weak_odr")
                 if instrument:
                     instrument(batch.module)
                     lowering.verify(batch.module, "after instrumenting")
-                exports += batch.exports
-                objects.append(_start(workers, LlvmModule(batch.module, config.target, batch.effort)))
-        return ObjectCode(tuple(job.result() for job in objects), tuple(exports), (FORK_JOIN,) if calls_pool else ())
+                job = _start(workers, LlvmModule(batch.module, config.target, batch.effort))
+                jobs.append((batch.pieces, batch.declared, calls_pool, job))
+        for names, declared, calls_pool, job in jobs:
+            shared = (image for name in sorted(declared & pieces.found.keys()) for image in pieces.found[name].objects)
+            pieces.keep(names, Piece(tuple(dict.fromkeys((job.result(), *shared))), calls_pool))
     finally:
         workers.shutdown(cancel_futures=True)
+    imports = (FORK_JOIN,) if any(piece.calls_pool for piece in pieces.found.values()) else ()
+    return ObjectCode(pieces.objects(), tuple(exports), imports)
 
 
 def stages(modules: Iterable[ir.Module], config: Config, with_mlir: bool = True) -> Iterator[tuple[str, str | bytes]]:
@@ -112,11 +120,11 @@ def _callers_last(modules: Sequence[ir.Module]) -> list[ir.Module]:
     return sorted(modules, key=lambda module: Symbols.of(module).joins_callers)
 
 
-def _lower(batch: Batch, config: Config, observe: lowering.Observer | None = None) -> bool:
+def _lower(batch: Batch, config: Config, linkage: str = "external") -> bool:
     if batch.effort is Effort.NORMAL:
         lowering.keep_outer_loops_rolled(batch.module)
-    calls_pool = lowering.lower(batch.module, config, observe)
-    lowering.set_function_attributes(batch.module, config.target, {*batch.exports, *batch.shared}, batch.inlined)
+    calls_pool = lowering.lower(batch.module, config)
+    lowering.set_function_attributes(batch.module, config.target, set(batch.exports), batch.inlined, linkage)
     lowering.verify(batch.module, "after lowering")
     return calls_pool
 

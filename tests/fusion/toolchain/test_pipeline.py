@@ -16,6 +16,7 @@ from fusion.native.loading import compile_modules
 from fusion.runtime.library import Library
 from fusion.targets import is_x86, resolve_target
 from fusion.toolchain import batching, compile_objects, stages
+from fusion.toolchain.pieces import Pieces
 from hlo.dtypes import F32
 from hlo.errors import FusionError
 
@@ -182,21 +183,16 @@ def test_code_is_unmapped_with_its_library():
 
 def test_batches_share_one_copy_of_a_nanokernel(monkeypatch, check, draw):
     monkeypatch.setattr(batching, "BATCH_OPS", 1)
-    shared, init = [], batching.Batch.__init__
-
-    def note(batch, *arguments, **options):
-        init(batch, *arguments, **options)
-        shared.extend(batch.shared)
-
-    monkeypatch.setattr(batching.Batch, "__init__", note)
     executable = check(lambda a, b, c, d: (a @ b, -(c @ d)), *(draw(96, 96) for _ in range(4)), rtol=1e-4)
-    assert [kernel.emitter for kernel in executable.kernels] == ["nanokernel"] * 2 and len(shared) == 1
+    assert [kernel.emitter for kernel in executable.kernels] == ["nanokernel"] * 2
+    assert len(executable.artifact.code.objects) == 4  # with the driver
 
 
 def test_cold_kernels_get_batches_of_their_own():
     modules = parsed(adding("a", 1, "fusion.cold"), adding("b", 2), adding("c", 4, "fusion.cold"), driver("abc"))
     with modules[0].context, ir.Location.unknown():
-        efforts = {tuple(batch.exports): batch.effort.name for batch in batching.make_batches(modules)}
+        batches = batching.make_batches(modules, Pieces(None, HOST), [])
+        efforts = {tuple(batch.exports): batch.effort.name for batch in batches}
     assert efforts == {("a", "c"): "COLD", ("b",): "NORMAL", ("main",): "NORMAL"}
 
 

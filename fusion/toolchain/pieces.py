@@ -1,0 +1,88 @@
+"""The cache of machine code by piece: a kernel, a function that kernels share, or a driver with what it inlines.
+
+A piece is known by the MLIR that was emitted for it, so what comes from the cache is what a compile would give. Pieces
+are compiled in batches, and each keeps its batch's whole object. Their symbols are weak, so objects may overlap.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from mlir import ir
+
+from emitters.ir.target import Config
+from fusion.cache import Slot
+from fusion.fingerprint import digest_of
+
+_ANONYMOUS, _DIGITS = "fusion_kernel_", 40
+_ANONYMOUS_NAME = re.compile(f"{_ANONYMOUS}[0-9]{{{_DIGITS}}}".encode())
+
+
+def anonymous(number: int) -> str:
+    """A symbol that is replaced by a digest of its kernel, of the same length, in every object that refers to it.
+
+    So a kernel's code does not depend on its place in a program, nor a driver's on which kernels it calls.
+    """
+    return f"{_ANONYMOUS}{number:0{_DIGITS}}"
+
+
+class Piece(NamedTuple):
+    """The object that holds a piece, and then those of the shared functions that this object calls."""
+
+    objects: tuple[bytes, ...]
+    calls_pool: bool
+
+
+class Pieces:
+    """Those of one compile. With no folder, nothing is found or kept."""
+
+    def __init__(self, folder: Path | None, config: Config) -> None:
+        self.found: dict[str, Piece] = {}
+        self._folder, self._config = folder, digest_of(config)
+        self._slots: dict[str, Slot[Piece]] = {}
+        self._names: dict[bytes, bytes] = {}
+        self._repeats: Counter[str] = Counter()
+
+    def identify(self, modules: Sequence[ir.Module]) -> str:
+        """The name of the piece that `modules` make up."""
+        return self._digest("\n".join(map(_text, modules)))
+
+    def identify_kernel(self, module: ir.Module, function: ir.Operation) -> str:
+        """The same for a module with one public function. If that is anonymous, it takes the piece's name."""
+        old = function.attributes["sym_name"].value
+        if not old.startswith(_ANONYMOUS):
+            return self.identify([module])
+        name = self._digest(_text(module).replace(old, ""))
+        self._names[old.encode()] = name.encode()
+        function.attributes["sym_name"] = ir.StringAttr.get(name)
+        return name
+
+    def _digest(self, text: str) -> str:
+        digest = hashlib.sha256(text.encode()).hexdigest()
+        self._repeats[digest] += 1  # no object may name one symbol twice
+        return f"k{self._repeats[digest]}_{digest}"[: len(_ANONYMOUS) + _DIGITS]
+
+    def find(self, name: str) -> bool:
+        slot = self._slots[name] = Slot(self._folder, lambda: ("piece", name, self._config))
+        if piece := slot.load():
+            self.found[name] = piece
+        return bool(piece)
+
+    def keep(self, names: Iterable[str], piece: Piece) -> None:
+        for name in names:
+            self._slots[name].store(piece)
+            self.found[name] = piece
+
+    def objects(self) -> tuple[bytes, ...]:
+        """All that was found or kept, ready to link."""
+        distinct = dict.fromkeys(image for _, piece in sorted(self.found.items()) for image in piece.objects)
+        return tuple(_ANONYMOUS_NAME.sub(lambda old: self._names.get(old[0], old[0]), image) for image in distinct)
+
+
+def _text(module: ir.Module) -> str:
+    return module.operation.get_asm(print_generic_op_form=True, assume_verified=True)
