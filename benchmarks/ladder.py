@@ -29,6 +29,7 @@ import jax.numpy as jnp
 
 from emitters.cpu.nest.unroll import FACTORS
 from emitters.ir.target import Overlap, Tuning
+from fusion.backends import backend_for
 from fusion.cli.arrays import random_arrays
 from fusion.cli.ladder import ladder_table
 from fusion.compiler import Planned, load, plan
@@ -67,8 +68,8 @@ def many_live_values(x: jax.Array) -> Any:
 
 
 def time_tunings(module: Module, tunings: Sequence[Tuning], options: Options, seconds: float) -> list[float]:
-    configs = [options.config().tuned(tuning) for tuning in tunings]
-    executables = [load(Planned.of(module, plan_module(optimize(module), c), c), options) for c in configs]
+    backends = [backend_for(options.config()).tuned(tuning) for tuning in tunings]
+    executables = [load(Planned.of(module, plan_module(optimize(module), b), b.config), options) for b in backends]
     first = BoundCall(executables[0], draw(executables[0]))
     return best_seconds([first.with_executable(executable) for executable in executables], seconds)
 

@@ -11,7 +11,8 @@ from emitters.ir.target import Config
 from emitters.values.builder import Builder, Value, new_context
 from emitters.values.builder.memory import Memory, memref_type
 from fusion.native.loading import compile_modules
-from fusion.native.system import SystemBuilder, float_mode
+from fusion.native.system import SystemBuilder
+from fusion.runtime.abi import float_mode
 from fusion.targets import resolve_target
 from fusion.toolchain import stages
 from hlo.dtypes import S64, DType

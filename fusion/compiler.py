@@ -13,9 +13,9 @@ from typing import Any
 
 from mlir import ir
 
-from emitters.dispatch import emit_kernel
 from emitters.ir.target import Config
 from emitters.values.builder.core import borrowed_context, new_context
+from fusion.backends import backend_for
 from fusion.cache import cached
 from fusion.measuring.costs import program_work
 from fusion.native.driver import emit_driver, timed_launches
@@ -98,7 +98,7 @@ class Planned:
 
     def emit_kernel(self, kernel: SharedKernel) -> ir.Module:
         """In the current context."""
-        return emit_kernel(kernel.plan, kernel.symbol, self.config, kernel.alignments).module
+        return backend_for(self.config).lower(kernel.plan, kernel.symbol, kernel.alignments).module
 
     def emit(self, profile: bool = False) -> Iterator[ir.Module]:
         """In the current context: the kernels to inline, the driver, and then the kernels that it calls."""
@@ -106,7 +106,7 @@ class Planned:
         driver, *copies = emit_driver(self.program, self.kernels, self.config, profile)
         yield _marked(driver, MAIN, COLD) if is_cold_driver(self.program) else driver
         yield from copies
-        cold = cold_kernels(self.program, self.kernels)
+        cold = cold_kernels(self.program, self.kernels, self.config.target)
         # Cold kernels come last, since threads wait for the last batch.
         yield from (self.emit_kernel(k) for k in self.kernels if not k.inline and k not in cold)
         yield from (_marked(self.emit_kernel(k), k.symbol, COLD) for k in self.kernels if not k.inline and k in cold)
@@ -200,7 +200,7 @@ def plan(
     with stopwatch.phase("optimize"):
         optimized = optimize(module, strict_ieee=options.strict_ieee)
     with stopwatch.phase("fuse"):
-        block = plan_module(optimized, config)
+        block = plan_module(optimized, backend_for(config))
     with stopwatch.phase("buffers"):
         return Planned.of(module, block, config, donated)
 
@@ -231,7 +231,7 @@ def _executable(artifact: Artifact, options: Options, kernel_text: Callable[[int
 
 def build(planned: Planned, options: Options, stopwatch: Stopwatch | None = None) -> Artifact:
     stopwatch, program, entry = stopwatch or Stopwatch(), planned.program, planned.module.entry
-    if planned.config.target.is_gpu:
+    if planned.config.target.backend == "gpu":
         from fusion.gpu.executable import build_for_gpu
 
         with stopwatch.phase("lower"):

@@ -1,7 +1,9 @@
 """What an emitter outside this package is written with. Hand it to the compiler with the option `emitters`."""
 
+from emitters.heroes.outside import DeclaredPlan as KernelPlan
+from emitters.heroes.outside import OutsideEmitter as Emitter
 from emitters.ir.fusion import Fusion
-from emitters.ir.plan import Emitter, KernelPlan, Refusal
+from emitters.ir.plan import Refusal
 from emitters.ir.target import Config
 from emitters.values.indices import lane
 from emitters.values.kernel import KernelBuilder

@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 
 import fusion
-from emitters.work_maps import work_maps, write_counts
 from fusion.compiler import plan
 from hlo.read import read_module
 
@@ -31,10 +30,7 @@ def check():
                 scale = np.abs(want[np.isfinite(want)]).max(initial=0)
                 np.testing.assert_allclose(got, want, rtol=rtol, atol=rtol * scale)
         for kernel in plan(read_module(lowered), fusion.Options.resolve(**options)).kernels:
-            maps = work_maps(kernel.plan)
-            for output in kernel.plan.fusion.outputs if maps else ():
-                counts = write_counts(maps, output)
-                assert counts.max() == 1 and (counts.min() == 1 or kernel.plan.aliases)
+            assert kernel.plan.unproved_write() is None
         return executable
 
     return run

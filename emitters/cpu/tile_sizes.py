@@ -3,18 +3,40 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
+from emitters.ir.backend import Backend
 from emitters.ir.fusion import Fusion, Stage
-from emitters.ir.target import Config
-from emitters.ir.tile_axes import TileAxis, extent, least_tile, scratch_limit, tile_bytes
+from emitters.ir.target import Target
+from emitters.ir.tile_axes import TileAxis, extent
 from hlo.ir import Instruction
 from indexing.tiles import TileAnalysis, analyze_tiles
 
+_MOST_SCRATCH_BYTES = 256 << 10
+_LEAST_MINOR_TILE = 16  # a tile is at least a cache line of f32 wide
 _ROWS = 8  # a tile holds at least this many rows where they fit, so that work on one value for each row has vectors
 _WIDE_STRIP = 64  # columns; a narrower strip wastes the lines that the prefetchers bring in
 _ENOUGH_TILES = 8
 _SMALL_BYTES = 64 << 10  # a fusion that touches less is one tile
+
+
+def least_tile(axis: TileAxis) -> int:
+    """Along an axis that is minor in a stage of some size, a tile must be wide enough for vectors."""
+    largest = max(stage.hero.shape.size for stage in axis)
+    for stage, dimension in axis.items():
+        dims = stage.hero.dims
+        if math.prod(dims[dimension + 1 :]) < _LEAST_MINOR_TILE and extent(axis) < math.prod(dims) == largest:
+            return min(extent(axis), _LEAST_MINOR_TILE)
+    return 1
+
+
+def tile_bytes(values: Iterable[Instruction], axes: Sequence[TileAxis], sizes: Sequence[int]) -> int:
+    """The bytes of `values` in one tile of `sizes`."""
+    return sum(value.shape.bytes for value in values) * math.prod(sizes) // math.prod(map(extent, axes))
+
+
+def scratch_limit(target: Target) -> int:
+    return min(_MOST_SCRATCH_BYTES, target.l2_bytes // 2)
 
 
 class WorkingSet:
@@ -63,14 +85,14 @@ class WorkingSet:
         return [given.get(d, size) for d, size in enumerate(stage.hero.dims)]
 
 
-def tile_sizes(fusion: Fusion, axes: Sequence[TileAxis], config: Config) -> list[int]:
+def tile_sizes(fusion: Fusion, axes: Sequence[TileAxis], backend: Backend) -> list[int]:
     """Shrink the axes from the outermost in. At most one of them is left with a ragged last tile."""
     sizes = [extent(axis) for axis in axes]
     if sum(value.shape.bytes for value in (*fusion.inputs, *fusion.results)) <= _SMALL_BYTES:
         return sizes
-    working_set = WorkingSet(fusion, axes)
-    near = config.tuning.tile_bytes or config.target.l1_bytes
-    far = config.tuning.tile_bytes or scratch_limit(config.target)
+    working_set, target = WorkingSet(fusion, axes), backend.config.target
+    near = backend.tuning.tile_bytes or target.l1_bytes
+    far = backend.tuning.tile_bytes or scratch_limit(target)
     inner = [result for result in fusion.results if result not in fusion.outputs]
     most_points = max(1, math.prod(sizes) // _ENOUGH_TILES)
 
@@ -85,11 +107,7 @@ def tile_sizes(fusion: Fusion, axes: Sequence[TileAxis], config: Config) -> list
     for number, axis in enumerate(axes):
         least = least_tile(axis)
         wide = resized(number, min(sizes[number], _WIDE_STRIP))
-        if (
-            least > 1
-            and math.prod(wide) <= 2 * most_points
-            and tile_bytes(inner, axes, wide) <= scratch_limit(config.target)
-        ):
+        if least > 1 and math.prod(wide) <= 2 * most_points and tile_bytes(inner, axes, wide) <= scratch_limit(target):
             least = wide[number]
         low, high = least, sizes[number]
         while low < high:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from mlir import ir
@@ -95,15 +95,3 @@ class DeviceBuffer(Buffer):
                 count //= 2
             left.difference_update(range(first, first + count))
             yield first, count
-
-
-@dataclass(frozen=True)
-class Held:
-    """Stands for a buffer that the plan has shown to be read only at the element that the thread has in hand."""
-
-    fetch: Callable[[], Value]
-
-    def load(self, index: Index) -> Value:
-        value = self.fetch()
-        assert value.lanes in (1, lanes_of(index))
-        return value

@@ -5,7 +5,7 @@ from __future__ import annotations
 from emitters.values.builder import INDEX, Value
 from emitters.values.indices import Indices, fits_32_bits
 from hlo.dtypes import S32, U32, DType
-from indexing.expr import ZERO, Atom, Division, Expr, Mod, Variable, of_atom
+from indexing.expr import Atom, Division, Expr, Mod, of_atom
 
 
 class NarrowIndices(Indices):
@@ -46,10 +46,3 @@ class NarrowIndices(Indices):
 
 def is_multiple(expr: Expr, factor: int) -> bool:
     return expr.offset % factor == 0 and all(scale % factor == 0 for _, scale in expr.terms)
-
-
-def stride_along(offset: Expr, along: Expr | Variable) -> int:
-    """How far `offset` moves with the first step of a variable. This guides schedules, and proves nothing."""
-    atom = along.atom if isinstance(along, Expr) else along
-    origin = dict.fromkeys(offset.variables, ZERO)
-    return abs((offset.substitute({**origin, atom: ZERO + 1}) - offset.substitute(origin)).offset)

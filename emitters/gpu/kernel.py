@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import cast
 
 from mlir import ir
 
-from emitters.gpu.buffers import DeviceBuffer, DeviceMemory, Held
+from emitters.gpu.buffers import DeviceBuffer, DeviceMemory
 from emitters.gpu.indices import NarrowIndices
 from emitters.gpu.target import ALIGNMENT, gpu_of
-from emitters.gpu.thread_maps import below
+from emitters.ir.building import below
 from emitters.ir.plan import KernelPlan
 from emitters.ir.target import Config
 from emitters.values.buffer import Buffer
@@ -107,10 +106,6 @@ class GpuKernel(KernelBuilder):
         at = ir.InsertionPoint.at_block_begin(builder.entry)
         op = ir.Operation.create("memref.alloca", [self._memref(shape, "private")], [], attributes, ip=at)
         return DeviceBuffer(self.indices, DeviceMemory(builder, op.result, dtype, shape.size, dtype.bytes), shape)
-
-    def hold(self, value: Instruction, fetch: Callable[[], Value]) -> None:
-        """From now on `value` is what `fetch` gives, at whatever index."""
-        self.stored[value] = cast(Buffer, Held(fetch))
 
     def as_integers(self, buffer: Buffer) -> ir.Value:
         """Retype an argument that is not yet used as integers, since only those can be compared and swapped."""

@@ -7,30 +7,28 @@ could meet, in the order that the CPU does.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
 
 from mlir import ir
 
-from emitters.cpu.nest import Write
 from emitters.gpu.kernel import GpuKernel
 from emitters.gpu.target import THREADS, gpu_of
-from emitters.gpu.thread_maps import GpuSchedule, Placement, below
 from emitters.heroes.scatter import Axes, sole_scatter, window_origin, window_starts
-from emitters.heroes.solo import live_results, loops
+from emitters.heroes.solo import live_results
+from emitters.ir.backend import Backend, Emitter
+from emitters.ir.building import groups, loop, loops, where
 from emitters.ir.fusion import Fusion
 from emitters.ir.plan import KernelPlan, Refusal
-from emitters.ir.target import Config
+from emitters.ir.schedule import Primitive, Repeats, Role
 from emitters.values import elemental
 from emitters.values.buffer import Buffer
 from emitters.values.builder import Value
 from emitters.values.monoid import commutative_opcodes
+from emitters.values.site import Site
 from hlo import dtypes
 from hlo.dtypes import PRED, U8
 from hlo.ir import post_order
-from indexing.expr import Expr, Index
+from indexing.expr import ZERO, Index, variable
 from indexing.reads import delinearize, identity_index, offset_in
-from indexing.work import WorkDimensions
 
 LONGEST_SERIAL = 256  # an estimate: up to so many updates cost one thread about as much as a launch does
 
@@ -47,41 +45,14 @@ ATOMIC_KINDS = ("addf", "addi", "andi", "assign", "maximumf", "maxnumf", "maxs",
                 "minu", "mulf", "muli", "ori")  # fmt: skip
 
 
-@dataclass(frozen=True)
-class Scatter(GpuSchedule):
-    """Threads share out the `parallel` axes of the updates, and each loops over the `serial` ones.
-
-    `atomics` has the op of each result, or nothing if no two threads can reach one element.
-    """
-
-    axes: Axes
-    parallel: tuple[int, ...]
-    serial: tuple[int, ...]
-    atomics: tuple[str, ...]
-
-    @property
-    def threads(self) -> int:
-        return math.prod(self.axes.sizes(self.parallel))
-
-    def source(self, number: Expr, steps: Index) -> Index:
-        spread = delinearize(number, self.axes.sizes(self.parallel))
-        return self.axes.source(dict(zip((*self.parallel, *self.serial), (*spread, *steps), strict=True)))
-
-    def placements(self, plan: KernelPlan, group: Expr, thread: Expr) -> Iterator[Placement]:
-        """Only the reads of the updates: where a thread writes is data."""
-        number, extents = group * plan.work.items + thread, self.axes.sizes(self.serial)
-        source = self.source(number, identity_index(extents, "s"))
-        for update in self.axes.updates:
-            yield Placement(Write(update, source, (), source), extents, [below(number, self.threads)])
-
-
 def colliding_axes(axes: Axes) -> list[int]:
     """The axes of the updates along which two of them may reach one element, those of the indices first."""
     indexed = axes.op["scatter_dims_to_operand_dims"]
     return [*axes.serial, *(axis for d, axis in axes.of_operand.items() if d in indexed)] if axes.serial else []
 
 
-def plan(fusion: Fusion, config: Config) -> KernelPlan | Refusal:
+def plan(fusion: Fusion, backend: Backend) -> KernelPlan | Refusal:
+    """Threads share out the parallel axes of the updates, and each loops over the serial ones."""
     op = sole_scatter(fusion)
     if isinstance(op, Refusal):
         return op
@@ -99,33 +70,33 @@ def plan(fusion: Fusion, config: Config) -> KernelPlan | Refusal:
     trusted = op["unique_indices"] and math.prod(axes.sizes(colliding)) > LONGEST_SERIAL
     serial = () if atomics or trusted else tuple(colliding)
     parallel = tuple(axis for axis in range(axes.updates[0].shape.rank) if axis not in serial)
-    schedule, width = Scatter(axes, parallel, serial, atomics), gpu_of(config).subgroup
-    threads = min(THREADS, -(-max(1, schedule.threads) // width) * width)
-    return KernelPlan(fusion, op, WorkDimensions(max(1, -(-schedule.threads // threads)), threads), schedule, aliases)
-
-
-def emit(plan: KernelPlan, kernel: GpuKernel) -> None:
-    schedule: Scatter = plan.schedule
-    axes, op = schedule.axes, schedule.axes.op
+    count, width = math.prod(axes.sizes(parallel)), gpu_of(backend.config).subgroup
     if not axes.updates[0].shape.size:
-        return
-    buffers = {number: kernel.outputs[result] for number, result in sorted(live_results(plan.fusion).items())}
-    with (
-        kernel.within(kernel.group * plan.work.items + kernel.thread, schedule.threads) as number,
-        loops(kernel, axes.sizes(schedule.serial)) as steps,
-    ):
-        source = schedule.source(number, tuple(steps))
+        return KernelPlan(fusion, op, (), f"{op.name} has no updates", aliases)
+    threads = min(THREADS, -(-count // width) * width)
+    sizes = {"group": -(-count // threads), "thread": threads, "update": count}
+    group, thread, update = (variable(name, 0, size - 1) for name, size in sizes.items())
+    steps, spread = identity_index(axes.sizes(serial), "step"), delinearize(update, axes.sizes(parallel))
+    own = axes.source(dict(zip((*parallel, *serial), (*spread, *steps), strict=True)))
+
+    def emit(kernel: GpuKernel, site: Site) -> None:
+        source, buffers = site.each(own), {n: kernel.outputs[result] for n, result in sorted(live.items())}
         starts, inside = window_starts(kernel, axes, dict(enumerate(source)))
         with kernel.builder.when(inside):
             target = axes.target(window_origin(kernel, axes, starts), source)
             updates = {n: kernel.value(axes.updates[n], source) for n in buffers}
-            if schedule.atomics:
+            if atomics:
                 for n, buffer in buffers.items():
-                    _combine_atomically(kernel, buffer, target, schedule.atomics[n], updates[n])
+                    _combine_atomically(kernel, buffer, target, atomics[n], updates[n])
             else:
                 old = [buffer.load(target) for buffer in buffers.values()]
                 for n, value in enumerate(elemental.call(op["body"], [*old, *updates.values()])):
                     buffers[n].store(target, value)
+
+    name = "combine an update" + (" atomically" if atomics else "")
+    core = Primitive(name, emit, (ZERO,), *axes.accesses(own, live.values()), cycles=1, repeats=Repeats.COMBINE)
+    body = where(update, group * threads + thread, *loops(Role.SERIAL, steps, core))
+    return KernelPlan(fusion, op, groups([group], *loop(Role.THREAD, thread, *body)), "it is a scatter", aliases)
 
 
 def _combine_atomically(kernel: GpuKernel, buffer: Buffer, index: Index, opcode: str, update: Value) -> None:
@@ -150,3 +121,6 @@ def _combine_atomically(kernel: GpuKernel, buffer: Buffer, index: Index, opcode:
         new = elemental.apply(opcode, [old, update])
         bits = new.to(U8) if dtype is PRED else new.bitcast(word)
         builder.op("memref.atomic_yield", [(bits & (1 << dtype.bits) - 1 if dtype.bits < 8 else bits).raw])
+
+
+EMITTER = Emitter("scatter", plan)

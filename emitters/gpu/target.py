@@ -26,6 +26,17 @@ class GpuTarget(Target):
     unit_registers: int = 0
     unit_workgroup_bytes: int = 0
 
+    backend = "gpu"
+    divides_lanes = True  # the lanes of a thread are separate registers
+
+    @property
+    def packs_masks(self) -> bool:
+        return False
+
+    @property
+    def has_fma(self) -> bool:
+        return True
+
     def grid(self, groups: int) -> tuple[int, int]:
         """Groups that one row of the grid cannot hold go into several, which may have a few to spare."""
         rows = -(-groups // self.max_grid[0])

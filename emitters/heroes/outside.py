@@ -1,4 +1,4 @@
-"""Finding the emitters that a user names."""
+"""Emitters from outside the package, which write their own loops: finding them, and fitting them in."""
 
 from __future__ import annotations
 
@@ -7,16 +7,59 @@ import importlib
 import importlib.util
 import os
 import sys
+from collections.abc import Callable
+from dataclasses import dataclass, fields, is_dataclass
+from functools import partial
 from types import ModuleType
 from typing import Any
 
-from emitters.ir.plan import Emitter
+from emitters.ir.backend import Backend, Emitter
+from emitters.ir.fusion import Fusion
+from emitters.ir.plan import KernelPlan, Refusal
+from emitters.ir.schedule import Opaque
+from emitters.ir.target import Config
+from emitters.values.kernel import KernelBuilder
 from hlo.errors import FusionError
+from hlo.ir import Instruction
+from indexing.work import WorkDimensions
 
 
-def load_emitter(given: Any) -> Emitter:
-    """An `Emitter` as it is, or the `EMITTER` of a `.py` file or of a module with that name."""
-    if isinstance(given, Emitter):
+@dataclass(frozen=True)
+class DeclaredPlan:
+    """What an outside emitter says that it will do. `schedule` is its own record of its choices."""
+
+    fusion: Fusion
+    hero: Instruction
+    work: WorkDimensions
+    schedule: Any = None
+
+
+@dataclass(frozen=True)
+class OutsideEmitter:
+    """With `claims`, it names the ops that it wants alone in a fusion."""
+
+    name: str
+    plan: Callable[[Fusion, Config], DeclaredPlan | Refusal]
+    emit: Callable[[DeclaredPlan, KernelBuilder], None]
+    claims: Callable[[Instruction], bool] | None = None
+
+
+def as_built_in(emitter: OutsideEmitter) -> Emitter:
+    def plan(fusion: Fusion, backend: Backend) -> KernelPlan | Refusal:
+        declared = emitter.plan(fusion, backend.config)
+        if isinstance(declared, Refusal):
+            return declared
+        record = declared.schedule
+        notes = [f"{f.name}: {getattr(record, f.name)}" for f in fields(record)] if is_dataclass(record) else []
+        kernel = Opaque(partial(emitter.emit, declared), declared.work, tuple(notes))
+        return KernelPlan(fusion, declared.hero, (kernel,), "it is asked first, and has a plan")
+
+    return Emitter(emitter.name, plan)
+
+
+def load_emitter(given: Any) -> OutsideEmitter:
+    """An emitter as it is, or the `EMITTER` of a `.py` file or of a module with that name."""
+    if isinstance(given, OutsideEmitter):
         return given
     if not isinstance(given, str | os.PathLike):
         raise ValueError("emitters, or the .py files or modules that define an EMITTER")
@@ -25,7 +68,7 @@ def load_emitter(given: Any) -> Emitter:
         module = _import_file(os.path.abspath(name)) if name.endswith(".py") else importlib.import_module(name)
     except Exception as error:
         raise FusionError(f"cannot load the emitter in {name}: {type(error).__name__}: {error}") from error
-    if not isinstance(getattr(module, "EMITTER", None), Emitter):
+    if not isinstance(getattr(module, "EMITTER", None), OutsideEmitter):
         raise FusionError(f"{name} does not define EMITTER = Emitter(...)")
     return module.EMITTER
 

@@ -8,25 +8,28 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property, reduce
 
-from emitters.cpu.nest import Nest, Write, emit_nest, plan_nest
-from emitters.heroes.solo import each_vector, flat, is_cheap, live_results, loops, position, sole_hero
+from emitters.heroes.solo import each_vector, is_cheap, live_results, nested_loops, position, sole_hero
+from emitters.ir.backend import Backend, Emitter
+from emitters.ir.building import allocate, below, counter, groups, in_turn, loops, workspace
 from emitters.ir.fusion import Fusion
-from emitters.ir.plan import Emitter, KernelPlan, Refusal
+from emitters.ir.plan import KernelPlan, Refusal
+from emitters.ir.schedule import Access, Primitive, Repeats, Role, Schedule, Storage
 from emitters.ir.target import Config
 from emitters.values import elemental
 from emitters.values.buffer import Buffer
 from emitters.values.builder import INDEX, Value
+from emitters.values.builder.memory import Memory
 from emitters.values.kernel import KernelBuilder
+from emitters.values.site import Site
 from hlo.dtypes import S64, U64
 from hlo.ir import Instruction, post_order
-from indexing.expr import ZERO, Expr, Index, constant
+from indexing.expr import ZERO, Constraint, Expr, Index, constant, runtime_value
 from indexing.reads import delinearize, identity_index
-from indexing.work import WorkDimensions
 
 _ROWS_AT_ONCE = 4  # rows that share one load and check of an index
 _SHORT_WINDOW = 32  # trailing window dimensions are run as one up to this many elements
@@ -87,6 +90,30 @@ class Axes:
             for d in range(self.op.shape.rank)
         )
 
+    def start_index(self, component: int, point: Point) -> Index:
+        """Where one component of a window's start lies in the indices."""
+        along = self.of_indices
+        return tuple(
+            point.get(along[k], ZERO) if k in along else constant(component) for k in range(self.indices.shape.rank)
+        )
+
+    def starts(self, source: Index) -> dict[int, Expr]:
+        """The start of the window of the update at `source`, if it lies inside the operand."""
+        point, indexed = dict(enumerate(source)), enumerate(self.op["scatter_dims_to_operand_dims"])
+        return {
+            d: runtime_value(self.indices, self.start_index(n, point), 0, self.op.dims[d] - self.window(d))
+            for n, d in indexed
+        }
+
+    def accesses(
+        self, source: Index, targets: Iterable[Instruction], *where: Constraint
+    ) -> tuple[list[Access], list[Access]]:
+        """What combining the update at `source` reads and writes."""
+        at, components = self.target(self.starts(source), source), range(len(self.op["scatter_dims_to_operand_dims"]))
+        reads = [Access(update, source, where) for update in self.updates]
+        reads += [Access(self.indices, self.start_index(n, dict(enumerate(source)))) for n in components]
+        return reads, [Access(target, at, where) for target in targets]
+
     @cached_property
     def outer(self) -> list[int]:
         """The batching axes, and the free window axes that are more major in the operand than all that is indexed."""
@@ -119,26 +146,6 @@ class Axes:
         return run
 
 
-@dataclass(frozen=True)
-class ScatterSchedule:
-    """Work groups take `rows` steps of the last outer axis, or are `owners` of ranges of the first indexed dimension.
-
-    `copies` fill the accumulators that are not their operands' own buffers, and `accumulators` names them all.
-    """
-
-    axes: Axes
-    lanes: int
-    rows: int
-    owners: int
-    accumulators: tuple[Instruction, ...]
-    copies: tuple[Nest, ...]
-
-    @property
-    def grid(self) -> list[int]:
-        sizes = self.axes.sizes(self.axes.outer)
-        return [*sizes[:-1], sizes[-1] // self.rows] if sizes else []
-
-
 def may_fuse(op: Instruction, number: int) -> bool:
     """Whether the indices or updates `number` are better computed here, perhaps in few lanes, than stored."""
     axes = Axes(op)
@@ -156,28 +163,64 @@ def sole_scatter(fusion: Fusion) -> Instruction | Refusal:
     return op
 
 
-def plan(fusion: Fusion, config: Config) -> KernelPlan | Refusal:
+def plan(fusion: Fusion, backend: Backend) -> KernelPlan | Refusal:
+    """An accumulator that is not its operand's own buffer is filled first."""
     op = sole_scatter(fusion)
     if isinstance(op, Refusal):
         return op
-    axes, live, count = Axes(op), live_results(fusion), len(op.shapes)
+    live, count = live_results(fusion), len(op.shapes)
     taken = set(post_order(op.operands[count:], set(fusion.inputs)))
-    aliases, accumulators, copies = {}, [], []
+    aliases, fills = {}, []
+    accumulators = [live.get(n) or workspace("unused", shape.dtype, *shape.dims) for n, shape in enumerate(op.shapes)]
     for number, operand in enumerate(op.operands[:count]):
-        accumulators.append(live.get(number) or Instruction("parameter", op.shapes[number]))
         if number in live and operand in fusion.inputs and operand not in taken:
             aliases[fusion.outputs.index(live[number])] = fusion.inputs.index(operand)
             taken.add(operand)
         else:
-            point = identity_index(op.dims)
-            write = Write(operand, point, (accumulators[-1],), point)
-            copies.append(plan_nest(point, (), [write], set(fusion.inputs), fusion.stored_shape, config, tiles=True))
-    lanes = min(config.lanes(shape.dtype) for shape in op.shapes)
-    schedule = ScatterSchedule(axes, lanes, _rows(axes), _owners(axes, config), tuple(accumulators), tuple(copies))
-    groups, tile = math.prod(schedule.grid), min(lanes, math.prod(axes.sizes(axes.contiguous)))
-    work = WorkDimensions(groups * schedule.owners, -(-axes.updates[0].shape.size // (groups * tile)), (tile,))
-    dead = tuple(shape for number, shape in enumerate(op.shapes) if number not in live)
-    return KernelPlan(fusion, op, work, schedule, aliases, temporaries=dead)
+            fills.append(backend.fill(fusion, operand, accumulators[number]))
+    combining = _combining(Axes(op), accumulators, 3 + len(fusion.instructions), backend.config)
+    dead = [value for number, value in enumerate(accumulators) if number not in live]
+    return KernelPlan(
+        fusion, op, allocate(Storage.ARENA, dead, *in_turn(*fills, combining)), "it is a scatter", aliases
+    )
+
+
+def _combining(axes: Axes, accumulators: Sequence[Instruction], cycles: float, config: Config) -> Schedule:
+    """Work groups take `rows` steps of the last outer axis, or are owners of ranges of the first indexed dimension."""
+    lanes, rows = min(config.lanes(value.dtype) for value in accumulators), _rows(axes)
+    sizes, first = axes.sizes(axes.outer), axes.op["scatter_dims_to_operand_dims"][0]
+    place = identity_index([*sizes[:-1], sizes[-1] // rows] if sizes else [], "outer")
+    owner, serial = counter("owner", _owners(axes, config)), identity_index(axes.sizes(axes.serial), "update")
+    row, inner = counter("row", rows), identity_index(axes.sizes(axes.inner), "element")
+    span = -(-axes.op.dims[first] // (owner.high + 1))
+    owned = workspace("owned", S64, _BATCH)
+
+    def outer(place: Index, row: Expr | int) -> Point:
+        return dict(zip(axes.outer, [*place[:-1], place[-1] * rows + row] if place else [], strict=True))
+
+    def emit(kernel: KernelBuilder, site: Site) -> None:
+        buffers, points = [kernel.outputs[a] for a in accumulators], [outer(site.each(place), n) for n in range(rows)]
+
+        def apply(steps: Sequence[Expr]) -> None:
+            own = dict(zip(axes.serial, steps, strict=True))
+            _apply_window(kernel, axes, lanes, buffers, [point | own for point in points], checked=bool(owner.terms))
+
+        if owner.terms:
+            _each_owned(kernel, axes, points[0], site(owner) * span, span, kernel.stored[owned].memory, apply)
+        else:
+            apply(site.each(serial))
+
+    source = axes.source(outer(place, row) | dict(zip((*axes.serial, *axes.inner), (*serial, *inner), strict=True)))
+    cycles *= rows * math.prod(axes.sizes(axes.inner)) / min(lanes, math.prod(axes.sizes(axes.contiguous)))
+    if not owner.terms:
+        accesses = axes.accesses(source, accumulators)
+        core = Primitive("combine a window", emit, (row, *inner), *accesses, cycles, Repeats.COMBINE)
+        return groups(place, *loops(Role.SERIAL, serial, core))
+    accesses = axes.accesses(source, accumulators, below(axes.starts(source)[first] - owner * span, span))
+    cycles *= math.prod(axes.sizes(axes.serial)) / (owner.high + 1)
+    name, tile = "combine the windows that land in this owner's range", (*serial, row, *inner)
+    core = Primitive(name, emit, tile, *accesses, cycles, Repeats.COMBINE)
+    return groups([*place, owner], *allocate(Storage.SCRATCH, [owned], core))
 
 
 def _rows(axes: Axes) -> int:
@@ -195,41 +238,12 @@ def _owners(axes: Axes, config: Config) -> int:
     return min(-(-config.threads // math.prod(axes.sizes(axes.outer))), op.dims[first], _MOST_OWNERS)
 
 
-def emit(plan: KernelPlan, kernel: KernelBuilder) -> None:
-    schedule: ScatterSchedule = plan.schedule
-    axes, dead = schedule.axes, iter(kernel.temporaries)
-    buffers = {value: kernel.outputs.get(value) or next(dead) for value in schedule.accumulators}
-    for nest in schedule.copies:
-        emit_nest(kernel, nest, buffers)
-    cycles = plan.work.items * (3 + len(plan.fusion.instructions)) / schedule.owners
-    with kernel.work_groups(plan.work.groups, cycles) as group:
-        *place, owner = delinearize(group, [*schedule.grid, schedule.owners])
-        rows = [
-            dict(zip(axes.outer, [*place[:-1], place[-1] * schedule.rows + row] if place else [], strict=True))
-            for row in range(schedule.rows)
-        ]
-
-        def apply(serial: Sequence[Expr], checked: bool) -> None:
-            points = [row | dict(zip(axes.serial, serial, strict=True)) for row in rows]
-            _apply_window(kernel, schedule, list(buffers.values()), points, checked)
-
-        if schedule.owners > 1:
-            _each_owned(kernel, schedule, rows[0], owner, apply)
-        else:
-            with loops(kernel, axes.sizes(axes.serial)) as serial:
-                apply(serial, False)
-
-
 def window_starts(kernel: KernelBuilder, axes: Axes, point: Point) -> tuple[dict[int, Value], Value]:
     """Where a window starts along each indexed dimension, and whether all of it lies inside the operand."""
     op, starts, checks = axes.op, {}, []
     for component, d in enumerate(op["scatter_dims_to_operand_dims"]):
-        index = tuple(
-            point.get(axes.of_indices[k], ZERO) if k in axes.of_indices else constant(component)
-            for k in range(axes.indices.shape.rank)
-        )
         # In 64 unsigned bits a negative start is a huge one, and no bound overflows.
-        starts[d] = kernel.value(axes.indices, index).to(S64).to(U64)
+        starts[d] = kernel.value(axes.indices, axes.start_index(component, point)).to(S64).to(U64)
         checks.append(starts[d] <= op.dims[d] - axes.window(d))
     return starts, reduce(operator.and_, checks)
 
@@ -240,16 +254,16 @@ def window_origin(kernel: KernelBuilder, axes: Axes, starts: Mapping[int, Value]
 
 
 def _apply_window(
-    kernel: KernelBuilder, schedule: ScatterSchedule, buffers: list[Buffer], points: list[Point], checked: bool
+    kernel: KernelBuilder, axes: Axes, lanes: int, buffers: list[Buffer], points: list[Point], checked: bool
 ) -> None:
     """Combine the windows at `points`, which share an index vector."""
-    axes, op = schedule.axes, schedule.axes.op
+    op = axes.op
     starts, inside = window_starts(kernel, axes, points[0])
 
     def combine(point: Point) -> None:
         source = axes.source(point)
         target = axes.target(origin, source)
-        old = [replace(buffer).load(target) for buffer in buffers]  # a new Buffer remembers no earlier load
+        old = [buffer.load(target) for buffer in buffers]
         new = elemental.call(op["body"], [*old, *(kernel.value(update, source) for update in axes.updates)])
         for buffer, value in zip(buffers, new, strict=True):
             buffer.store(target, value)
@@ -257,28 +271,29 @@ def _apply_window(
     run, looped = axes.contiguous, [axis for axis in axes.inner if axis not in axes.contiguous]
     with nullcontext() if checked else kernel.builder.when(inside):
         origin = window_origin(kernel, axes, starts)
-        with loops(kernel, axes.sizes(looped)) as steps:
+        with nested_loops(kernel, axes.sizes(looped)) as steps:
 
             def vector(along: Expr) -> None:
                 within = dict(zip([*looped, *run], [*steps, *delinearize(along, axes.sizes(run))], strict=True))
                 for point in points:
                     combine(point | within)
 
-            each_vector(kernel, math.prod(axes.sizes(run)), schedule.lanes, vector)
+            each_vector(kernel, math.prod(axes.sizes(run)), lanes, vector)
 
 
 def _each_owned(
     kernel: KernelBuilder,
-    schedule: ScatterSchedule,
+    axes: Axes,
     row: Point,
-    owner: Expr,
-    apply: Callable[[Sequence[Expr], bool], None],
+    start: Expr,
+    span: int,
+    owned: Memory,
+    apply: Callable[[Sequence[Expr]], None],
 ) -> None:
-    """Apply the windows that land in this owner's range. Listing them first avoids an unpredictable branch."""
-    axes, builder = schedule.axes, kernel.builder
+    """Apply the windows that land in `span` from `start`. Listing them first avoids an unpredictable branch."""
+    builder = kernel.builder
     first, sizes = axes.op["scatter_dims_to_operand_dims"][0], axes.sizes(axes.serial)
-    span, total = -(-axes.op.dims[first] // schedule.owners), math.prod(sizes)
-    low, owned = kernel.indices.value(owner * span).to(U64), kernel.scratch(flat(S64, _BATCH)).memory
+    total, low = math.prod(sizes), kernel.indices.value(start).to(U64)
 
     def sift(step: Expr, count: list[Value]) -> list[Value]:
         starts, inside = window_starts(
@@ -290,7 +305,7 @@ def _each_owned(
     with kernel.loop(0, -(-total // _BATCH)) as batch:
         (count,) = kernel.fold(batch * _BATCH, (batch + 1) * _BATCH, [builder.index(0)], sift, range(total))
         with builder.loop(0, count) as k:
-            apply(delinearize(position(kernel, owned.load(k), total), sizes), True)
+            apply(delinearize(position(kernel, owned.load(k), total), sizes))
 
 
-EMITTER = Emitter("scatter", plan, emit)
+EMITTER = Emitter("scatter", plan)

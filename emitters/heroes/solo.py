@@ -10,10 +10,8 @@ from emitters.ir.plan import Refusal
 from emitters.values.builder import Value
 from emitters.values.indices import lane
 from emitters.values.kernel import KernelBuilder
-from hlo.dtypes import DType
 from hlo.ir import Instruction
 from hlo.opcodes import OPCODES
-from hlo.shape import Shape
 from indexing.expr import Expr, Index
 from indexing.reads import delinearize
 
@@ -63,30 +61,16 @@ def each_vector(kernel: KernelBuilder, size: int, lanes: int, body: Callable[[Ex
 
 
 @contextmanager
-def loops(kernel: KernelBuilder, sizes: Sequence[int]) -> Iterator[list[Expr]]:
+def nested_loops(kernel: KernelBuilder, sizes: Sequence[int]) -> Iterator[list[Expr]]:
     """Nested loops from zero, the first outermost."""
     with ExitStack() as stack:
         yield [stack.enter_context(kernel.loop(0, size)) for size in sizes]
-
-
-@contextmanager
-def share_of(kernel: KernelBuilder, slot: Expr, slots: int, tasks: int) -> Iterator[Expr]:
-    """A loop over the consecutive tasks that fall to one of `slots` work groups."""
-    if slots == tasks:
-        yield slot
-    else:
-        with kernel.loop(slot * tasks // slots, (slot + 1) * tasks // slots, range(tasks)) as task:
-            yield task
 
 
 def index_along(dims: Sequence[int], axis: int, line: Expr, step: Expr) -> Index:
     """The index of `step` along `axis`, in the line with this row-major number among the other dimensions."""
     others = delinearize(line, (*dims[:axis], *dims[axis + 1 :]))
     return (*others[:axis], step, *others[axis:])
-
-
-def flat(dtype: DType, size: int) -> Shape:
-    return Shape(dtype, (size,))
 
 
 def position(kernel: KernelBuilder, value: Value, size: int) -> Expr:

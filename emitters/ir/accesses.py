@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
 
-from emitters.values.evaluator import range_points
+from emitters.ir.reductions import range_points
 from hlo.dtypes import F64, DType
 from hlo.ir import Instruction
 from hlo.opcodes import OPCODES
-from indexing.expr import Constraint, Expr, Index
+from indexing.expr import ZERO, Constraint, Expr, Index, Variable
 from indexing.reads import Read, live_reads
 
 
@@ -43,6 +43,14 @@ def read_share(instruction: Instruction, read: Read) -> float:
     if not read.conditions or instruction.kind == "reduction":
         return 1.0
     return min(1.0, instruction.operands[read.number].shape.size / max(1, instruction.shape.size))
+
+
+def stride_along(offset: Expr, along: Expr) -> int:
+    """How far `offset` moves with the first step of a variable. This guides schedules, and proves nothing."""
+    if all(isinstance(atom, Variable) for atom, _ in offset.terms):
+        return abs(offset.coefficient(along.atom))
+    origin = dict.fromkeys(offset.variables, ZERO)
+    return abs((offset.substitute({**origin, along.atom: ZERO + 1}) - offset.substitute(origin)).offset)
 
 
 def trace(values: Iterable[tuple[Instruction, Index, Index | None]], stored: Container[Instruction]) -> Accesses:

@@ -1,21 +1,24 @@
-"""What an emitter decides before it emits anything, and what it hands back."""
+"""What an emitter decides, and the kernel that comes of it."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from functools import cached_property
+from typing import TYPE_CHECKING
 
 from emitters.ir.fusion import Fusion
-from emitters.ir.target import Config, Tuning
+from emitters.ir.in_place import safe_aliases
+from emitters.ir.printing import schedule_lines
+from emitters.ir.schedule import Allocate, Fetch, Node, Parent, Schedule, Storage, nodes
+from emitters.ir.target import Tuning
+from emitters.ir.work import WorkMap, unproved_write, work_dimensions, work_maps
 from hlo.ir import Instruction
 from hlo.shape import Shape
 from indexing.work import WorkDimensions
 
 if TYPE_CHECKING:
     from mlir import ir
-
-    from emitters.values.kernel import KernelBuilder
 
 
 @dataclass(frozen=True)
@@ -27,35 +30,64 @@ class Refusal:
 
 @dataclass(frozen=True)
 class KernelPlan:
-    """How a fusion becomes a kernel.
+    """How a fusion becomes a kernel, and the `reason` why the emitter took it.
 
-    `schedule` is the emitter's own frozen record of its choices. `aliases` maps an output's number to the number of
-    the input whose buffer it must be; the driver first copies an input that is still needed. `may_alias` lists the
-    (output, input) pairs that are proved safe to share. `temporaries` are arrays that all work groups share, and
-    `scratch_bytes` is the stack that each thread needs.
+    `aliases` maps an output's number to the number of the input whose buffer it must be. The driver first copies an
+    input that is still needed.
     """
 
     fusion: Fusion
     hero: Instruction
-    work: WorkDimensions
-    schedule: Any = None
+    schedule: Schedule
+    reason: str
     aliases: Mapping[int, int] = field(default_factory=dict)
-    may_alias: tuple[tuple[int, int], ...] = ()
-    temporaries: tuple[Shape, ...] = ()
-    scratch_bytes: int = 0
     emitter: str = ""  # this and the rest are filled in by `dispatch.classify`
     refusals: tuple[tuple[str, str], ...] = ()
     tuning: Tuning = field(default_factory=Tuning)
 
+    @cached_property
+    def work(self) -> WorkDimensions:
+        return work_dimensions(self.schedule)
 
-@dataclass(frozen=True)
-class Emitter:
-    """With `claims`, an emitter from outside the package names the ops that it wants alone in a fusion."""
+    @cached_property
+    def may_alias(self) -> tuple[tuple[int, int], ...]:
+        """The (output, input) pairs that are proved safe to share a buffer."""
+        return safe_aliases(self.schedule, self.fusion)
 
-    name: str
-    plan: Callable[[Fusion, Config], KernelPlan | Refusal]
-    emit: Callable[[KernelPlan, KernelBuilder], None]
-    claims: Callable[[Instruction], bool] | None = None
+    @cached_property
+    def in_arena(self) -> tuple[Allocate, ...]:
+        """The arrays that all work groups share. They are the kernel's last arguments."""
+        found = (node for node, _ in nodes(self.schedule) if isinstance(node, Allocate))
+        return tuple(node for node in found if node.storage is Storage.ARENA)
+
+    @property
+    def temporaries(self) -> tuple[Shape, ...]:
+        return tuple(node.shape for node in self.in_arena)
+
+    @cached_property
+    def scratch_bytes(self) -> int:
+        """The most that one thread holds at once."""
+        return scratch_bytes(self.schedule)
+
+    def work_maps(self) -> list[WorkMap]:
+        return work_maps(self.schedule, set(self.fusion.inputs), self.fusion.outputs)
+
+    def unproved_write(self) -> str | None:
+        """None if the schedule shows that each element of the outputs is written once."""
+        updated = {output for output, source in self.aliases.items() if (output, source) not in self.may_alias}
+        return unproved_write(self.schedule, self.fusion.outputs, updated)
+
+    def schedule_lines(self) -> list[str]:
+        return list(schedule_lines(self.schedule))
+
+
+def scratch_bytes(schedule: Schedule) -> int:
+    def own(node: Node) -> int:
+        if isinstance(node, Allocate) and node.storage is Storage.SCRATCH:
+            return node.shape.bytes
+        return node.transfers.scratch_bytes if isinstance(node, Fetch) else 0
+
+    return max((own(node) + scratch_bytes(node.body) for node in schedule if isinstance(node, Parent)), default=0)
 
 
 @dataclass(frozen=True)

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from enum import IntEnum
-from typing import TYPE_CHECKING
+from typing import Any, ClassVar
 
 from hlo.dtypes import DType
 
-if TYPE_CHECKING:
-    from emitters.ir.plan import Emitter
+CACHE_LINE = 64
 
 
 @dataclass(frozen=True)
@@ -26,9 +25,13 @@ class Target:
     l2_bytes: int = 512 << 10
     l3_bytes: int = 16 << 20
 
+    backend: ClassVar[str] = "cpu"
+    divides_lanes: ClassVar[bool] = False  # whether integer division takes one instruction for all lanes
+
     @property
-    def is_gpu(self) -> bool:
-        return self.name in ("cuda", "rocm", "vulkan")
+    def packs_masks(self) -> bool:
+        """Whether LLVM packs the masks of several vectors into one for any logic on them."""
+        return not self.has_mask_registers
 
     @property
     def has_mask_registers(self) -> bool:
@@ -37,7 +40,7 @@ class Target:
 
     @property
     def has_fma(self) -> bool:
-        return self.is_gpu or not self.features.isdisjoint(("fma", "neon"))
+        return not self.features.isdisjoint(("fma", "neon"))
 
     def masks_loads(self, dtype: DType) -> bool:
         """Whether a masked load of this type is one instruction for each register."""
@@ -79,7 +82,7 @@ class Tuning:
 
 @dataclass(frozen=True)
 class Config:
-    """Everything but the fusion that decides what a kernel looks like."""
+    """The user's options, as far as they shape a kernel."""
 
     target: Target
     variant: Variant = Variant.AUTO
@@ -88,20 +91,7 @@ class Config:
     disable: frozenset[str] = frozenset()
     poison_dma: bool = False
     records: frozenset[tuple[bytes, Tuning]] = frozenset()  # each with the key of its fusion
-    tuning: Tuning = Tuning()  # of the kernel in hand
-    code_price: float = 0  # the cycles that each further instruction has to save, beyond the models' own least
-    emitters: tuple[Emitter, ...] = ()  # from outside the package: they are asked first
-
-    def tuned(self, tuning: Tuning) -> Config:
-        """For one kernel."""
-        return replace(self, variant=self.variant if tuning.variant is None else tuning.variant, tuning=tuning)
-
-    @property
-    def overlap(self) -> Overlap | None:
-        """What is asked for. None leaves it to the overlap model."""
-        if self.tuning.overlap is not None or self.variant == Variant.AUTO:
-            return self.tuning.overlap
-        return Overlap.STAGED if self.variant == Variant.DOUBLE_BUFFER else Overlap.NONE
+    emitters: tuple[Any, ...] = ()  # from outside the package: they are asked first
 
     @property
     def threaded(self) -> bool:

@@ -6,19 +6,14 @@ Along every other dimension a tile holds the whole extent.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable, Mapping, Sequence
 
 from emitters.ir.fusion import Stage
-from emitters.ir.target import Target
-from emitters.stages import stage_loads
+from emitters.ir.statement import stage_loads
 from hlo.ir import Instruction
 from indexing.reads import identity_index
 
 TileAxis = Mapping[Stage, int]  # the dimension of each stage's results that runs along the axis
-
-_STACK_BYTES = 256 << 10
-LEAST_MINOR_TILE = 16  # a tile is at least a cache line of f32 wide
 
 
 def own_axes(stage: Stage) -> list[TileAxis]:
@@ -60,22 +55,3 @@ def tile_axes(stages: Sequence[Stage]) -> list[TileAxis]:
         axes = joined_axes(axes, own_axes(stage), [link for link in crossing if stage in (link[0], link[2])])
         joined.add(stage)
     return axes
-
-
-def least_tile(axis: TileAxis) -> int:
-    """Along an axis that is minor in a stage of some size, a tile must be wide enough for vectors."""
-    largest = max(stage.hero.shape.size for stage in axis)
-    for stage, dimension in axis.items():
-        dims = stage.hero.dims
-        if math.prod(dims[dimension + 1 :]) < LEAST_MINOR_TILE and extent(axis) < math.prod(dims) == largest:
-            return min(extent(axis), LEAST_MINOR_TILE)
-    return 1
-
-
-def tile_bytes(values: Iterable[Instruction], axes: Sequence[TileAxis], sizes: Sequence[int]) -> int:
-    """The bytes of `values` in one tile of `sizes`."""
-    return sum(value.shape.bytes for value in values) * math.prod(sizes) // math.prod(map(extent, axes))
-
-
-def scratch_limit(target: Target) -> int:
-    return min(_STACK_BYTES, target.l2_bytes // 2)

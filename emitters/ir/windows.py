@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import NamedTuple
 
-from emitters.values.builder.memory import CACHE_LINE
+from emitters.ir.target import CACHE_LINE
 from hlo.ir import Instruction
 from hlo.shape import Shape
 from indexing.expr import Expr, Variable, linear_sum, of_atom, variable
@@ -30,7 +30,7 @@ class Span(NamedTuple):
     size: int
 
 
-class Access(NamedTuple):
+class TileAccess(NamedTuple):
     """A load or a store. One that is not `certain` may fall outside its array, and is then selected away."""
 
     array: Instruction
@@ -42,7 +42,7 @@ class Access(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Side:
+class Extent:
     """The positions `base + k + sum(scale * value)`, for `k` up to `spread` and for the values of each span."""
 
     base: Expr
@@ -78,8 +78,8 @@ class Window:
     shape: Shape
     written: bool
     stride: int
-    rows: Side
-    run: Side
+    rows: Extent
+    run: Extent
     exact: bool = False
 
     @property
@@ -116,15 +116,15 @@ class Transfers:
         return 2 * sum((w.size + 2 * SLACK) * w.shape.dtype.bytes for w in self.windows) if self.staged else 0
 
 
-def find_windows(accesses: Iterable[Access]) -> list[Window]:
+def find_windows(accesses: Iterable[TileAccess]) -> list[Window]:
     """One for each array whose accesses are affine, move from tile to tile, and lie close together."""
-    by_array: dict[Instruction, list[Access]] = {}
+    by_array: dict[Instruction, list[TileAccess]] = {}
     for access in accesses:
         by_array.setdefault(access.array, []).append(access)
     return [window for own in by_array.values() if (window := _window(own)) and not window.first.is_constant]
 
 
-def _window(accesses: Sequence[Access]) -> Window | None:
+def _window(accesses: Sequence[TileAccess]) -> Window | None:
     forms = {_affine_form(access) for access in accesses}
     first, form = accesses[0], forms.pop()
     if forms or form is None or any(access.written != first.written for access in accesses):
@@ -149,7 +149,7 @@ def _window(accesses: Sequence[Access]) -> Window | None:
     return replace(window, exact=inside and (not first.written or window.size == touched))
 
 
-def _affine_form(access: Access) -> tuple[Expr, tuple[tuple[int, Span], ...]] | None:
+def _affine_form(access: TileAccess) -> tuple[Expr, tuple[tuple[int, Span], ...]] | None:
     """The offset, less its constant, as a part that no loop changes and a multiple of each loop's variable."""
     fixed, terms = [], []
     for atom, scale in access.offset.terms:
@@ -163,7 +163,7 @@ def _affine_form(access: Access) -> tuple[Expr, tuple[tuple[int, Span], ...]] | 
 
 
 def _split(
-    access: Access, base: Expr, terms: Sequence[tuple[int, Span]], constants: Sequence[int], stride: int
+    access: TileAccess, base: Expr, terms: Sequence[tuple[int, Span]], constants: Sequence[int], stride: int
 ) -> Window:
     def steps_rows(scale: int) -> bool:
         return bool(stride) and scale % stride == 0
@@ -173,6 +173,6 @@ def _split(
     lefts = [offset - top * stride for offset, top in zip(constants, tops, strict=True)]
     down = tuple((scale // stride, span) for scale, span in terms if steps_rows(scale))
     along = tuple(term for term in terms if not steps_rows(term[0]))
-    rows = Side(fixed + min(tops), down, max(tops) - min(tops))
-    run = Side(base - fixed * stride + min(lefts), along, max(lefts) - min(lefts))
+    rows = Extent(fixed + min(tops), down, max(tops) - min(tops))
+    run = Extent(base - fixed * stride + min(lefts), along, max(lefts) - min(lefts))
     return Window(access.array, access.shape, access.written, stride, rows, run)

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import hashlib
-import itertools
 from collections.abc import Sequence
 
 import numpy as np
 from mlir import ir
 
+from emitters.ir.reductions import range_points
 from emitters.values import elemental
 from emitters.values.buffer import Buffer
 from emitters.values.builder import INDEX, Builder, Value
@@ -17,13 +17,8 @@ from emitters.values.indices import Indices, static_elements
 from emitters.values.monoid import Monoid
 from hlo.dtypes import S32, S64
 from hlo.ir import Instruction
-from indexing.expr import Index, constant
-from indexing.reads import Read, live_reads, range_sizes
-
-
-def range_points(instruction: Instruction) -> list[Index]:
-    """Every point that one result of a reduction ranges over, in order."""
-    return list(itertools.product(*([constant(k) for k in range(size)] for size in range_sizes(instruction))))
+from indexing.expr import Index
+from indexing.reads import Read, live_reads
 
 
 class Evaluator:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -18,11 +18,11 @@ from emitters.values.evaluator import Evaluator
 from hlo.ir import Instruction
 from hlo.shape import Shape
 from indexing.analysis import index_bits
-from indexing.expr import Expr, Index, constant
+from indexing.expr import Expr, constant
 
 
 class KernelBuilder(Evaluator):
-    """One kernel function. The fusion's inputs start out in `stored`, and `outputs` has a buffer for each output."""
+    """One kernel function. `stored` starts with the inputs and the arena's arrays, and `outputs` has the outputs."""
 
     def __init__(self, plan: KernelPlan, name: str, config: Config, alignments: Sequence[int] | None = None) -> None:
         fusion = plan.fusion
@@ -48,20 +48,20 @@ class KernelBuilder(Evaluator):
         for number, source in plan.aliases.items():
             output = fusion.outputs[number]
             self.outputs[output] = Buffer(self.indices, buffers[source].memory, fusion.stored_shape(output))
-        self.temporaries = buffers[len(fusion.inputs) + len(fresh) :]
-        self.estimates: list[tuple[int, float]] = []  # of each loop over work groups: their count and their cycles
+        self.stored.update(
+            zip((node.array for node in plan.in_arena), buffers[len(fusion.inputs) + len(fresh) :], strict=True)
+        )
 
-    def scratch(self, shape: Shape, origin: Index = ()) -> Buffer:
+    def scratch(self, shape: Shape) -> Buffer:
         """An array on this thread's stack. Ask for it outside any loop but the one over work groups."""
-        return Buffer(self.indices, Memory.on_stack(self.builder, shape.dtype, shape.size), shape, origin)
+        return Buffer(self.indices, Memory.on_stack(self.builder, shape.dtype, shape.size), shape)
 
     @contextmanager
-    def subroutine(self, name: str, inputs: Sequence[Instruction], given: Expr) -> Iterator[tuple[KernelBuilder, Expr]]:
-        """Call a new function, and build it: it sees `inputs`, the outputs and the value of `given`.
-
-        LLVM's time grows faster than the length of a function, so a very long kernel is cut into these.
-        """
-        buffers = [*(self.stored[value] for value in inputs), *self.outputs.values()]
+    def subroutine(
+        self, name: str, arrays: Mapping[Instruction, Buffer], given: Expr
+    ) -> Iterator[tuple[KernelBuilder, Expr]]:
+        """Call a new function, and build it: it has `arrays` as its stored values, and sees the value of `given`."""
+        buffers = list(arrays.values())
         operands = [*(buffer.memory.raw for buffer in buffers), self.indices.value(given).raw]
         symbol = f"{self.spec.name}.{name}"
         self.builder.op("func.call", operands, [], {"callee": ir.FlatSymbolRefAttr.get(symbol)})
@@ -73,8 +73,8 @@ class KernelBuilder(Evaluator):
             replace(buffer, indices=inner.indices, memory=replace(buffer.memory, builder=builder, raw=raw))
             for buffer, raw in zip(buffers, builder.arguments, strict=False)
         ]
-        inner.stored.update(zip(inputs, own, strict=False))
-        inner.outputs, inner.temporaries = dict(zip(self.outputs, own[len(inputs) :], strict=True)), []
+        inner.stored.update(zip(arrays, own, strict=True))
+        inner.outputs = {}
         yield inner, inner.indices.bind(Value(builder, builder.arguments[-1], INDEX), given.low, given.high)
         builder.finish()
 
@@ -86,7 +86,6 @@ class KernelBuilder(Evaluator):
         """
         builder = self.builder
         outer, builder.memo = builder.memo, {}
-        self.estimates.append((count, cycles))
         if count == 1:
             yield constant(0)
         else:

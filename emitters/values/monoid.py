@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -14,13 +13,12 @@ from emitters.values.builder import Value
 from hlo.dtypes import F32, F64, PRED, DType
 from hlo.ir import Computation, Instruction
 from indexing.expr import Index
-from indexing.reads import live_reads, range_sizes
+from indexing.reads import live_reads
 
 if TYPE_CHECKING:
     from emitters.values.evaluator import Evaluator
 
 _COMMUTATIVE = ("add", "multiply", "maximum", "minimum", "and", "or", "xor")
-_SHORT_FOLD = 12  # covers 3-vectors, 3x3 windows and the like
 _SELECTING = ("parameter", "compare", "select", "and", "or", "not")
 
 
@@ -123,7 +121,7 @@ class Monoid:
         """
         body, target = self.instruction["body"], arguments[0].builder.target
         lanes, width = max(value.lanes for value in arguments), min(map(target.lanes, self.dtypes))
-        if self.position is None or target.has_mask_registers or target.is_gpu or lanes <= width or lanes % width:
+        if self.position is None or not target.packs_masks or lanes <= width or lanes % width:
             return elemental.call(body, arguments)
         pieces = (
             elemental.call(body, [value.splat(lanes).shuffle(range(first, first + width)) for value in arguments])
@@ -167,17 +165,6 @@ def identity(opcode: str, dtype: DType) -> Any:
     ones = -1 if dtype.is_signed else most
     value = {"add": 0, "or": 0, "xor": 0, "multiply": 1, "and": ones, "maximum": least, "minimum": most}[opcode]
     return bool(value) if dtype is PRED else value
-
-
-def fold_length(instruction: Instruction) -> int:
-    """How many elements each result of a reduction folds."""
-    return math.prod(range_sizes(instruction))
-
-
-def is_unrolled(instruction: Instruction) -> bool:
-    """Whether a reduction is short enough to be computed like an elementwise op, wherever it is needed."""
-    length = fold_length(instruction)
-    return length <= 4 or (length <= _SHORT_FOLD and instruction.shape.size >= length)
 
 
 def _has_identity(op: Instruction) -> bool:

@@ -56,7 +56,7 @@ def main(arguments: argparse.Namespace) -> int:
         raise FusionError("--seconds and --top must be finite and above 0")
     if arguments.ladder:
         return run_ladder(arguments, options)
-    if options.config().target.is_gpu:
+    if options.config().target.backend == "gpu":
         raise FusionError(f"bench measures a CPU's roofline, and {options.target} is a GPU")
     figure = plots.new_figure(arguments.plot, 12, 5) if arguments.plot else None
     given = given_arrays(arguments)

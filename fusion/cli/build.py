@@ -24,7 +24,7 @@ def main(arguments: argparse.Namespace) -> int:
         raise FusionError("build writes two files, so -o must name a file")
     if options.profile:
         raise FusionError("a built module cannot be profiled: use fusion run --profile")
-    if options.config().target.is_gpu:
+    if options.config().target.backend == "gpu":
         raise FusionError(f"an object file holds CPU code: for target {options.target}, use fusion emit")
     planned = plan(module_from(source_from(arguments), arguments), options)
     if arguments.kernel:

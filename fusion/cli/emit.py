@@ -82,7 +82,7 @@ def _stages(
         yield "program", str(planned.program)
     numbers = map(planned.kernels.index, kernels)
     yield "mlir", planned.kernel_text(*numbers) if wanted == "mlir" else ""
-    if planned.config.target.is_gpu:
+    if planned.config.target.backend == "gpu":
         from fusion.gpu import exits
 
         yield from exits.stages(planned.alone(kernels[0]) if kernel_name else planned, wanted)

@@ -22,7 +22,7 @@ from hlo.ir import Module
 
 def run_ladder(arguments: argparse.Namespace, options: Options) -> int:
     target = options.config().target
-    if arguments.trace or target.is_gpu:
+    if arguments.trace or target.backend == "gpu":
         raise FusionError("--ladder is for CPU targets, and writes no --trace")
     figure = plots.new_figure(arguments.plot, 7, 4.5) if arguments.plot else None
     given = given_arrays(arguments)

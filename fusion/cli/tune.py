@@ -42,7 +42,7 @@ def main(arguments: argparse.Namespace) -> int:
         raise FusionError("tuning records are kept in the cache, which is off: give --cache-dir")
     if options.variant != "auto":
         raise FusionError(f"tuning records apply to the variant auto, not {options.variant}")
-    if options.config().target.is_gpu:
+    if options.config().target.backend == "gpu":
         raise FusionError(f"only CPU targets can be tuned, not {options.target}")
     given = given_arrays(arguments)
     planned = plan(specialized_module(arguments, given), options)

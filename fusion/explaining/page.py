@@ -15,7 +15,7 @@ from emitters.values.builder.core import new_context
 from fusion import toolchain
 from fusion.compiler import Planned
 from fusion.explaining.graphs import fusion_graph, module_graph
-from fusion.explaining.report import Report, array_names, reads, stated_work_maps
+from fusion.explaining.report import Report, array_names, reads
 from fusion.explaining.text import opaque_rows, sections
 from fusion.planning.kernels import SharedKernel
 from hlo.errors import FusionError
@@ -99,7 +99,7 @@ def _stages(planned: Planned, kernel: SharedKernel, lowered: bool) -> Iterator[t
 
 
 def _lowered(planned: Planned, kernel: SharedKernel) -> Iterator[tuple[str, str | bytes]]:
-    if planned.config.target.is_gpu:
+    if planned.config.target.backend == "gpu":
         from fusion.gpu import exits
 
         alone = planned.alone(kernel)
@@ -115,7 +115,7 @@ def _lowered(planned: Planned, kernel: SharedKernel) -> Iterator[tuple[str, str 
 def _touches(kernel: SharedKernel) -> dict[str, Any]:
     """What a work item touches, or where the emitter states no work maps, what an element of the first output reads."""
     plan, fusion = kernel.plan, kernel.plan.fusion
-    accesses: list[tuple[Instruction, bool, IndexingMap]] = list(stated_work_maps(plan, []))
+    accesses: list[tuple[Instruction, bool, IndexingMap]] = list(plan.work_maps())
     by_work = bool(accesses)
     if not by_work:
         output = fusion.outputs[0]

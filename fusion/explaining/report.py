@@ -6,11 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from emitters.ir.fusion import Fusion
-from emitters.ir.plan import KernelPlan
 from emitters.ir.target import Config
-from emitters.work_maps import WorkMap, work_maps
 from fusion.compiler import Planned
-from fusion.explaining.schedules import describe_schedule
 from fusion.measuring.costs import kernel_cost
 from fusion.measuring.prediction import predicted_seconds
 from fusion.planning.kernels import SharedKernel
@@ -36,7 +33,7 @@ def module_report(planned: Planned, kernels: Sequence[SharedKernel], detailed: b
     reports = [_overview(kernel, config, found) for kernel in kernels]
     if detailed:
         reports = [_detailed(report, kernel) for report, kernel in zip(reports, kernels, strict=True)]
-    if config.target.is_gpu and detailed:
+    if config.target.backend == "gpu" and detailed:
         from fusion.gpu.resources import kernel_resources
 
         resources = kernel_resources(planned)
@@ -47,7 +44,7 @@ def module_report(planned: Planned, kernels: Sequence[SharedKernel], detailed: b
         "module": planned.module.name,
         "target": config.target.name,
         "cpu": config.target.cpu,
-        "threads": None if config.target.is_gpu else config.threads,
+        "threads": None if config.target.backend == "gpu" else config.threads,
         "arena_bytes": planned.program.arena_bytes,
         "foreign_calls": sorted({site["target"] for site, _ in sites}),
         "opaque": [
@@ -105,14 +102,6 @@ def reads(fusion: Fusion, notes: list[str]) -> Iterator[Read]:
             yield from (Read(output, value, found) for found in maps.get(parameter, ()))
 
 
-def stated_work_maps(plan: KernelPlan, notes: list[str]) -> list[WorkMap]:
-    try:
-        return work_maps(plan)
-    except UnsupportedError as error:
-        notes.append(f"no work maps: {error}")
-        return []
-
-
 def _detailed(overview: Report, kernel: SharedKernel) -> Report:
     plan, notes = kernel.plan, list[str]()
     fusion, hero, work = plan.fusion, plan.hero, plan.work
@@ -129,6 +118,7 @@ def _detailed(overview: Report, kernel: SharedKernel) -> Report:
     return overview | {
         "fusions": [call.plan.fusion.name for call in kernel.calls],
         "hero": {"name": hero.name, "opcode": hero.opcode, "shape": ", ".join(map(str, hero.shapes))},
+        "reason": plan.reason,
         "refusals": [{"emitter": emitter, "reason": reason} for emitter, reason in plan.refusals],
         "inputs": [array(value) for value in fusion.inputs],
         "outputs": [array(value) | {"overwrites": overwritten.get(n)} for n, value in enumerate(fusion.outputs)],
@@ -138,10 +128,9 @@ def _detailed(overview: Report, kernel: SharedKernel) -> Report:
         ],
         "work_dimensions": {"groups": work.groups, "items": work.items, "tile": list(work.tile)},
         "work_maps": [
-            {"array": names[each.array], "written": each.written, "map": str(each.map)}
-            for each in stated_work_maps(plan, notes)
+            {"array": names[each.array], "written": each.written, "map": str(each.map)} for each in plan.work_maps()
         ],
-        "schedule": describe_schedule(plan.schedule),
+        "schedule": plan.schedule_lines(),
         "sources": list(dict.fromkeys(filter(None, (overview["source"], *lines)))),
         "layers": list(dict.fromkeys(source.layer for source in sources if source.layer)),
         "notes": notes,

@@ -91,6 +91,7 @@ def sections(kernel: Report) -> Iterator[tuple[str, Sequence[str]]]:
     hero, moved, served = kernel["hero"], kernel["bytes"], kernel["fusions"]
     yield "emitter", [kernel["emitter"]]
     yield "hero", [f"{hero['name']} = {hero['shape']} {hero['opcode']}"]
+    yield "because", [kernel["reason"]]
     yield "refused", [f"{each['emitter']}: {each['reason']}" for each in kernel["refusals"]]
     yield "serves", [f"{len(served)} fusions: {', '.join(dict.fromkeys(served))}"] if len(served) > 1 else []
     yield "inputs", list(map(_array, kernel["inputs"]))

@@ -11,6 +11,7 @@ from typing import Any
 from jaxlib.mlir import ir
 
 from emitters.dispatch import check_names
+from fusion.backends import backend_for
 from fusion.jax_backend import long_calls, report, sharding, stablehlo
 from fusion.jax_backend.bridge import bridge
 from fusion.jax_backend.partitioning import partition
@@ -52,7 +53,7 @@ def compile_request(request: Request, on_cuda: bool) -> Any:
         except DeviceError:
             raise
         except Exception as error:  # one of our limits or faults, which must not stop a program that XLA can run
-            check_names(options.config())
+            check_names(backend_for(options.config()))
             reason = str(error) if isinstance(error, FusionError) else f"{type(error).__name__}: {error}"
             outcome = Outcome(None, [], [Leftover("the whole function", reason, foreign=False, cause=error)])
     executable = outcome.executable or request.compile_unchanged()  # first, since XLA may refuse the module too

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from emitters.cpu.overlap.prediction import predicted_cycles
+from emitters.model.overlap import predicted_cycles
 from fusion.compiler import Planned, load, plan, refuse_foreign
 from fusion.measuring.plots import label
 from fusion.measuring.roofline import Roofline, clock

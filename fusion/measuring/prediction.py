@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from emitters.cpu.overlap.prediction import predicted_cycles
+from emitters.model.overlap import predicted_cycles
 from emitters.ir.target import Config
 from fusion.measuring.costs import kernel_cost
 from fusion.planning.kernels import SharedKernel
@@ -14,7 +14,7 @@ _GPU_LAUNCH_SECONDS, _GPU_BYTES_A_SECOND, _GPU_FLOPS = 2e-6, 2e12, 5e13
 
 def predicted_seconds(kernel: SharedKernel, config: Config) -> float:
     """Of one call. It serves to rank kernels: no clock or bandwidth is measured for it."""
-    if not config.target.is_gpu:
+    if config.target.backend == "cpu":
         return predicted_cycles(kernel.plan, config, kernel.inline) / _CPU_HERTZ
     cost = kernel_cost(kernel.plan)
     return _GPU_LAUNCH_SECONDS + max(cost.bytes / _GPU_BYTES_A_SECOND, cost.flops / _GPU_FLOPS)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Container
 
-from emitters.stages import stage_loads
+from emitters.ir.statement import stage_loads
 from fusion.planning.graph import Graph
 from fusion.planning.merging import is_plain_stage
 from hlo import ops

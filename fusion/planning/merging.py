@@ -5,13 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Container, Iterator
 
-from emitters.cpu.nest.schedule import SINGLE_VECTOR
+from emitters.ir.backend import Backend
 from emitters.ir.fusion import Stage
 from emitters.ir.hero import is_wide_concatenate, stage_hero
-from emitters.ir.target import Config
-from emitters.ir.tile_axes import TileAxis, extent, joined_axes, least_tile, own_axes, scratch_limit, tile_bytes
-from emitters.stages import folds, stage_loads
-from emitters.values.monoid import fold_length
+from emitters.ir.reductions import fold_length, folds
+from emitters.ir.statement import SINGLE_VECTOR, stage_loads
+from emitters.ir.tile_axes import TileAxis, joined_axes, own_axes
 from fusion.planning.graph import Graph, Node
 from fusion.planning.heroes import has_own_emitter, takes_epilogue
 from hlo.ir import Instruction, post_order
@@ -21,8 +20,6 @@ _MOST_STREAMS = 24  # arrays that one loop over large arrays reads and writes
 _MOST_SIBLINGS = 8  # earlier readers of an array that a stage tries to share a loop with
 _MOST_INSTRUCTIONS = 600
 _MOST_STAGES = 12
-_SERIAL_WORK = 16384  # elements below which a kernel has no use for threads
-_ENOUGH_TILES = 4
 
 
 def is_view(stage: Stage) -> bool:
@@ -76,7 +73,7 @@ def attach_epilogues(graph: Graph, roots: Container[Instruction]) -> None:
                 break
 
 
-def share_tiles(graph: Graph, config: Config) -> None:
+def share_tiles(graph: Graph, backend: Backend) -> None:
     """Join producers and consumers whose tiles line up, so that the values between them stay in the cache."""
     axes: dict[Node, list[TileAxis]] = {
         node: own_axes(node.stages[0]) for node in graph.schedule(()) if _is_plain(node)
@@ -92,27 +89,9 @@ def share_tiles(graph: Graph, config: Config) -> None:
                 continue
             links = [(a, r, b) for a in other.stages for b in node.stages for r in a.results if r in b.inputs]
             joined = joined_axes(axes[other], axes[node], links)
-            if _tiles_pay(stages, joined, config):
+            if backend.chain_pays(stages, joined):
                 graph.merge(node, other, stages)
                 axes[node] = joined
-
-
-def _tiles_pay(stages: list[Stage], axes: list[TileAxis], config: Config) -> bool:
-    if config.target.is_gpu:
-        from fusion.gpu.planning import share_rows
-
-        return share_rows(stages, config)
-    results = [result for stage in stages for result in stage.results]
-    least = [least_tile(axis) for axis in axes]
-    if tile_bytes(results, axes, least) > scratch_limit(config.target):
-        return False
-    volumes = [stage.hero.shape.size * fold_length(stage.hero) for stage in stages]
-    if sum(volumes) <= _SERIAL_WORK:
-        return True
-    rows = math.prod(extent(axis) for axis, size in zip(axes, least, strict=True) if size == 1)
-    if rows < _ENOUGH_TILES and 2 * volumes[-1] < max(volumes):
-        return False  # strips of columns read memory badly, and this would save only a small array
-    return math.prod(map(extent, axes)) >= _ENOUGH_TILES * math.prod(least)
 
 
 def is_plain_stage(stage: Stage) -> bool:

@@ -11,12 +11,12 @@ import math
 from collections.abc import Container, Iterable
 from dataclasses import dataclass
 
-from emitters.cpu.nest.schedule import SINGLE_VECTOR
 from emitters.heroes.dynamic_update_slice import conflicts
 from emitters.ir.accesses import op_cost, read_share
 from emitters.ir.fusion import Stage, producer
 from emitters.ir.hero import is_wide_concatenate
-from emitters.stages import folds
+from emitters.ir.reductions import folds
+from emitters.ir.statement import SINGLE_VECTOR
 from emitters.values.evaluator import range_points
 from fusion.planning.heroes import OperandUse, has_own_emitter, operand_use, updated_operands
 from hlo.ir import Computation, Instruction, post_order
@@ -161,7 +161,7 @@ def _protect_updates(computation: Computation, stored: set[Instruction], in_plac
             targets = updated_operands(op)
             for operand in op.operands[len(targets) :]:
                 reads_target = operand not in stored and not set(targets).isdisjoint(_inputs([operand], stored))
-                if reads_target and (op.opcode != "dynamic_update_slice" or conflicts(op, targets[0], stored)):
+                if reads_target and (op.opcode != "dynamic_update_slice" or conflicts(op, stored)):
                     stored.update((operand, producer(operand)))
 
 

@@ -9,40 +9,32 @@ from itertools import pairwise
 from emitters.dispatch import check_names, classify
 from emitters.heroes import dynamic_update_slice
 from emitters.ir.fusion import Fusion, Stage
+from emitters.ir.hero import find_hero
 from emitters.ir.plan import KernelPlan
-from emitters.ir.target import Config
 from fusion.planning import merging
-from fusion.planning.claims import isolate_claimed
+from fusion.planning.backend import PlanningBackend
 from fusion.planning.code_price import code_price
 from fusion.planning.graph import Graph, Node
 from fusion.planning.heroes import has_own_emitter, updated_operands
-from fusion.planning.layouts import choose_layouts, transpose_narrow_carries
+from fusion.planning.layouts import choose_layouts
 from fusion.planning.partition import is_given, is_in_place, partition
-from fusion.planning.prepare import own_fills, split_long_reductions
-from fusion.planning.products import prepare_products
-from fusion.planning.scans import split_long_scans
 from fusion.planning.steps import Block, Control, Launch, Step, View
+from hlo.errors import UnsupportedError
 from hlo.ir import Computation, Instruction, Module, post_order
 
 
-def plan_module(module: Module, config: Config) -> Block:
-    check_names(config)
-    return _plan_computation(module.entry, replace(config, code_price=code_price(module.entry, config.target)))
+def plan_module(module: Module, backend: PlanningBackend) -> Block:
+    check_names(backend)
+    return _plan_computation(module.entry, replace(backend, code_price=code_price(module.entry, backend.config.target)))
 
 
-def _plan_computation(computation: Computation, config: Config) -> Block:
-    if config.target.is_gpu:
-        from fusion.gpu.planning import prepare
-
-        computation = prepare(computation, config)
-    else:
-        computation = prepare_products(isolate_claimed(computation, config), config)
-        computation = own_fills(split_long_reductions(split_long_scans(transpose_narrow_carries(computation))))
-    graph = _merged_graph(computation, config)
-    return Block(computation, tuple(_steps(graph.schedule(computation.roots), graph, computation, config)))
+def _plan_computation(computation: Computation, backend: PlanningBackend) -> Block:
+    computation = backend.prepare(computation)
+    graph = _merged_graph(computation, backend)
+    return Block(computation, tuple(_steps(graph.schedule(computation.roots), graph, computation, backend)))
 
 
-def _merged_graph(computation: Computation, config: Config, in_place: bool = True) -> Graph:
+def _merged_graph(computation: Computation, backend: PlanningBackend, in_place: bool = True) -> Graph:
     updates = {op for op in computation.instructions if in_place and is_in_place(op)}
     stages = {stage.hero: stage for stage in partition(computation, updates)}
     nodes: dict[Instruction, Node] = {}
@@ -60,64 +52,68 @@ def _merged_graph(computation: Computation, config: Config, in_place: bool = Tru
                 graph.order(reader, node)
     merging.share_loops(graph, roots)
     merging.attach_epilogues(graph, roots)
-    if "tiled" not in config.disable:
-        merging.share_tiles(graph, config)
+    if "tiled" not in backend.config.disable:
+        merging.share_tiles(graph, backend)
     return graph
 
 
 def _steps(
-    nodes: Sequence[Node], graph: Graph, computation: Computation, config: Config, name: str = ""
+    nodes: Sequence[Node], graph: Graph, computation: Computation, backend: PlanningBackend, name: str = ""
 ) -> Iterator[Step]:
     roots = {*computation.roots, *computation.effects}
-    layouts = {} if config.target.is_gpu else choose_layouts(graph, roots)
+    layouts = choose_layouts(graph, roots) if backend.relays_records else {}
     for node in nodes:
         if node.control is not None:
-            yield from _control(node.control, list(node.defines), config)
+            yield from _control(node.control, list(node.defines), backend)
         elif _is_view(node):
             yield View(node.stages[0].results[0], node.stages[0].inputs[0])
         else:
             outputs = tuple(r for stage in node.stages for r in stage.results if r in roots or graph.readers.get(r))
             own = tuple((value, layouts[value]) for value in (*node.reads, *node.defines) if value in layouts)
             fusion = Fusion(name or outputs[0].name, tuple(node.stages), outputs, own)
-            if config.target.is_gpu:
-                from fusion.gpu.planning import launches
+            yield from _launches(fusion, backend)
 
-                yield from launches(fusion, config)
-            else:
-                yield Launch(classify(fusion, config))
+
+def _launches(fusion: Fusion, backend: PlanningBackend) -> Iterator[Launch]:
+    """One kernel if an emitter takes all the stages, and otherwise one for each."""
+    plan = classify(fusion, backend)
+    if isinstance(plan, KernelPlan):
+        yield Launch(plan)
+    elif len(fusion.stages) == 1 or fusion.layouts:
+        raise UnsupportedError(plan.reason, find_hero(fusion))
+    else:
+        for stage in fusion.stages:
+            yield from _launches(Fusion(stage.results[0].name, (stage,), stage.results), backend)
 
 
 def _is_view(node: Node) -> bool:
     return len(node.stages) == 1 and merging.is_view(node.stages[0])
 
 
-def _control(op: Instruction, values: list[Instruction], config: Config) -> Iterator[Step]:
+def _control(op: Instruction, values: list[Instruction], backend: PlanningBackend) -> Iterator[Step]:
     by_index = {0: op} if len(op.shapes) == 1 else {value["index"]: value for value in reversed(values)}
     if op.opcode == "optimization_barrier":
         yield from (View(value, op.operands[index]) for index, value in by_index.items())
     elif op.opcode == "fusion":
         body = _copy(op["body"], op.operands)  # one body may serve several fusions, and a value is defined once
-        if config.target.is_gpu:
-            from fusion.gpu.planning import prepare
-
-            body = prepare(body, config)
+        body = backend.prepare_formed(body)
         yield from map(View, body.parameters, op.operands)
-        yield from _formed(op.name, body, config)
+        yield from _formed(op.name, body, backend)
         yield from (View(value, body.roots[index]) for index, value in by_index.items())
     else:
         called = (op["condition"], op["body"]) if op.opcode == "while" else op.computations()
         results = tuple(by_index.get(index) for index in range(len(op.shapes)))
-        yield Control(op, results, tuple(_plan_computation(inner, config) for inner in called))
+        yield Control(op, results, tuple(_plan_computation(inner, backend) for inner in called))
     if len(op.shapes) > 1:
         yield from (View(value, by_index[value["index"]]) for value in values if by_index[value["index"]] is not value)
 
 
-def _formed(name: str, body: Computation, config: Config) -> Iterator[Step]:
+def _formed(name: str, body: Computation, backend: PlanningBackend) -> Iterator[Step]:
     """A fusion that arrives formed stays one kernel, unless it holds an op that needs a kernel to itself."""
-    separate = config.target.is_gpu or any(  # a GPU's groups cannot wait for each other between stages
+    separate = not backend.groups_can_wait or any(
         has_own_emitter(op) or (op.kind == "control" and op.opcode != "get_tuple_element") for op in body.instructions
     )
-    graph = _merged_graph(body, config)
+    graph = _merged_graph(body, backend)
     nodes = graph.schedule(body.roots)
     if not separate and any(is_in_place(op) for op in body.instructions):
         stages = [stage for node in nodes if not _is_view(node) for stage in node.stages]
@@ -126,17 +122,17 @@ def _formed(name: str, body: Computation, config: Config) -> Iterator[Step]:
             whole = Fusion(
                 name, tuple(Stage((root,), tuple(filter(is_given, post_order([root])))) for root in roots), roots
             )
-            if isinstance(dynamic_update_slice.plan(whole, config), KernelPlan):
-                yield Launch(classify(whole, config))
+            if isinstance(dynamic_update_slice.plan(whole, backend), KernelPlan):
+                yield from _launches(whole, backend)
                 return
-        graph = _merged_graph(body, config, in_place=False)
+        graph = _merged_graph(body, backend, in_place=False)
         nodes = graph.schedule(body.roots)
     if separate or len(nodes) < 2:
-        yield from _steps(nodes, graph, body, config, name)
+        yield from _steps(nodes, graph, body, backend, name)
     else:
         stages = [stage for node in nodes for stage in node.stages]
         outputs = tuple(result for stage in stages for result in stage.results if result in body.roots)
-        yield Launch(classify(Fusion(name, tuple(stages), outputs), config))
+        yield from _launches(Fusion(name, tuple(stages), outputs), backend)
 
 
 def _copy(body: Computation, operands: Sequence[Instruction]) -> Computation:

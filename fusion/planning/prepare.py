@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 
 from emitters.ir.fusion import producer
-from emitters.values.monoid import Monoid, fold_length, identity
+from emitters.ir.reductions import fold_length
+from emitters.values.monoid import Monoid, identity
 from fusion.planning.heroes import updated_operands
 from hlo import ops
 from hlo.ir import Computation, Instruction

@@ -10,9 +10,10 @@ import numpy as np
 from emitters.heroes import nanokernel
 from emitters.heroes.nanokernel.layout import choose_layout
 from emitters.heroes.nanokernel.product import accumulator_of, zero_pad
-from emitters.heroes.nanokernel.streaming import plan_streaming
+from emitters.heroes.nanokernel.streaming import choose_streaming
+from emitters.ir.backend import Backend
 from emitters.ir.fusion import Fusion, Stage
-from emitters.ir.target import Config, Variant
+from emitters.ir.target import Variant
 from fusion.planning.attention import form_attention
 from hlo import ops
 from hlo.dtypes import S32
@@ -27,7 +28,8 @@ _LEAST_DILATED_PRODUCTS = 1 << 19  # an estimate: below this the further kernels
 _FEW_RESULTS, _LONG_PRODUCTS, _LEAST_PART, _PARTS = 64, 1 << 18, 256, 32
 
 
-def prepare_products(computation: Computation, config: Config) -> Computation:
+def prepare_products(computation: Computation, backend: Backend) -> Computation:
+    config = backend.config
     if not any(op.opcode in ("dot", "convolution") for op in computation.instructions):
         return computation
     computation = rewrite(computation, lambda op: _split_into_phases(op) or _split_long_dot(op))
@@ -35,7 +37,7 @@ def prepare_products(computation: Computation, config: Config) -> Computation:
         return computation
     if not config.strict_ieee:
         computation = form_attention(computation)
-    return rewrite(computation, lambda op: _pack_constant(op, config))
+    return rewrite(computation, lambda op: _pack_constant(op, backend))
 
 
 def _split_long_dot(op: Instruction) -> Instruction | None:
@@ -63,7 +65,7 @@ def _split_long_dot(op: Instruction) -> Instruction | None:
     return ops.convert(total, op.dtype)
 
 
-def _pack_constant(op: Instruction, config: Config) -> Instruction | None:
+def _pack_constant(op: Instruction, backend: Backend) -> Instruction | None:
     """Store constant weights as the nanokernel's panels. The product reads them through a view, and packs nothing."""
     if op.opcode not in ("dot", "convolution"):
         return None
@@ -71,9 +73,9 @@ def _pack_constant(op: Instruction, config: Config) -> Instruction | None:
     if weights is None or not nanokernel.claims(op) or any(op.attributes.get("window_reversal", ())):
         return None
     fusion = Fusion(op.name, (Stage((op,), tuple(dict.fromkeys(op.operands))),), (op,))
-    if plan_streaming(fusion, config):
+    if choose_streaming(fusion, backend.config):
         return None
-    layout = choose_layout(fusion, config, prepacked=weights)
+    layout = choose_layout(fusion, backend, prepacked=weights)
     product, block, group = layout.product, layout.block, layout.block.multiplier.group
     batches, _, columns, depth = product.sizes
     views = post_order([product.b.array], fusion.inputs)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from emitters.heroes.scan import SHORT_CHAIN
+from emitters.heroes.tiled.scan import SHORT_CHAIN
 from emitters.values.monoid import commutative_opcodes, identity
 from hlo import ops
 from hlo.dtypes import F32, F64

@@ -16,6 +16,7 @@ from fusion.compiler import Planned, load, plan, refuse_foreign
 from fusion.options import Options, check_option_names
 from fusion.planning.kernels import SharedKernel
 from fusion.targets import check_runnable
+from fusion.testing.promises import broken_promise
 from fusion.testing.stores import StoreRecord, record_stores
 from hlo.errors import FusionError
 from hlo.read import read_module, text
@@ -117,7 +118,7 @@ def check_ir(case: Case) -> None:
 
 def check_writes(case: Case) -> None:
     for kernel, record in case.records.items():
-        if fault := _fault(record, case.repeats):
+        if fault := _fault(record, case.repeats) or broken_promise(kernel.plan, record):
             raise CheckError(f"{case.path}: kernel {kernel.name} ({kernel.plan.emitter}) {fault}")
 
 

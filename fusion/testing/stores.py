@@ -14,9 +14,11 @@ from functools import partial
 import numpy as np
 from mlir import ir
 
-from emitters.dispatch import emit_kernel
+from emitters.cpu.passes.editing import constant_value, find_ops
 from emitters.ir.plan import KernelPlan
 from emitters.values.builder import new_context
+from emitters.values.builder.marks import WORK_GROUPS
+from fusion.backends import backend_for
 from fusion.cli.arrays import random_arrays
 from fusion.native.loading import load_runtime
 from fusion.native.pointers import call_attributes
@@ -55,6 +57,7 @@ class OutputRecord:
 class StoreRecord:
     outputs: Sequence[OutputRecord]
     stray: str | None  # a store to an input, or beside a buffer
+    groups: Sequence[int]  # how many each loop over several work groups runs
 
 
 class _Guarded:
@@ -93,7 +96,7 @@ def record_stores(plan: KernelPlan, options: Options) -> StoreRecord:
 
     reports: list[tuple[int, int]] = []
     hook = _Hook(lambda *report: reports.append(report))
-    library = _compile(plan, options, ctypes.cast(hook, ctypes.c_void_p).value or 0)
+    library, groups = _compile(plan, options, ctypes.cast(hook, ctypes.c_void_p).value or 0)
     run = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * len(buffers))(library.address("kernel"))
     results = []
     for poison in _POISONS:
@@ -112,7 +115,7 @@ def record_stores(plan: KernelPlan, options: Options) -> StoreRecord:
         each, differs = buffer.elements(counts[buffer]), (first != second).any(-1)
         records.append(OutputRecord(value.name, buffer in inputs, each.min(-1), each.max(-1), differs))
     strays = (_stray(buffer, counts[buffer], buffer in outputs or buffer not in inputs) for buffer in buffers)
-    return StoreRecord(records, next(filter(None, strays), None))
+    return StoreRecord(records, next(filter(None, strays), None), groups)
 
 
 def _stray(buffer: _Guarded, counts: np.ndarray, writable: bool) -> str | None:
@@ -121,13 +124,14 @@ def _stray(buffer: _Guarded, counts: np.ndarray, writable: bool) -> str | None:
     return f"writes to its input {buffer.name}" if not writable and counts.any() else None
 
 
-def _compile(plan: KernelPlan, options: Options, hook: int) -> Library:
+def _compile(plan: KernelPlan, options: Options, hook: int) -> tuple[Library, list[int]]:
     config = options.config()
     check_runnable(config.target)
     load_runtime(options)
     with new_context(), ir.Location.unknown():
-        module = emit_kernel(plan, "kernel", config).module
-        return Library(compile_objects([module], config, partial(_instrument, hook)), native.address)
+        module = backend_for(config).lower(plan, "kernel").module
+        groups = [constant_value(op.operands[1]) for op in find_ops(module, "scf.for") if WORK_GROUPS in op.attributes]
+        return Library(compile_objects([module], config, partial(_instrument, hook)), native.address), groups
 
 
 def _instrument(hook: int, module: ir.Module) -> None:

@@ -95,7 +95,7 @@ def scheduled_text(modules: Sequence[ir.Module], config: Config) -> str:
     """Kernels of the current context once scheduled, while threads and DMA are still ops. They are consumed."""
     for module in modules:
         lowering.verify(module, "as emitted")
-        if not config.target.is_gpu:
+        if config.target.backend == "cpu":
             lowering.schedule(module, config)
     return _nested_text([module.operation.clone(ip=False) for module in modules])
 

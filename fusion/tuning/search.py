@@ -11,7 +11,9 @@ from pathlib import Path
 import numpy as np
 
 from emitters.dispatch import classify
+from emitters.ir.plan import KernelPlan
 from emitters.ir.target import Tuning
+from fusion.backends import backend_for
 from fusion.checking.reference import difference
 from fusion.compiler import Planned, load
 from fusion.measuring.timing import BoundCall
@@ -92,7 +94,9 @@ class KernelSearch:
         fusion, name = self._kernel.plan.fusion, self._kernel.name
         config = replace(self._config, records=frozenset([(fusion.key, tuning)]))
         computation = Computation(name, fusion.inputs, fusion.outputs)
-        return Planned.of(Module(name, computation), Block(computation, (Launch(classify(fusion, config)),)), config)
+        plan = classify(fusion, backend_for(config))
+        assert isinstance(plan, KernelPlan)  # a tuning changes choices, and the loop emitter takes what is left
+        return Planned.of(Module(name, computation), Block(computation, (Launch(plan),)), config)
 
     def _try(self, tuning: Tuning) -> None:
         planned = self._planned(tuning)

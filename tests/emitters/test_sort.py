@@ -6,7 +6,6 @@ import pytest
 from jax import lax
 
 import fusion
-from emitters.heroes.sort import Method
 from emitters.heroes.sort.network import comparators
 from fusion.compiler import compile_module, plan
 from fusion.options import Options
@@ -29,6 +28,16 @@ def draw(dims, dtype, seed=0):
     return rng.choice(pool, dims).astype(dtype)
 
 
+SIDE_BY_SIDE, BITONIC = "sorting network with a row in each lane", "bitonic network"
+RADIX, CHUNKED_RADIX = "radix sort", "unpack a chunk"
+SELECTION, MERGE = "select the best few", "merge sort with the comparator itself"
+
+
+def method_of(plan):
+    """The core that writes the results."""
+    return plan.schedule_lines()[-1].partition(" -> ")[0].strip()
+
+
 def order(x, axis=-1):
     return np.argsort(x.astype(np.float64) if x.dtype.kind in "fV" else x, axis, kind="stable")
 
@@ -37,7 +46,8 @@ def run(function, *arrays, **options):
     with jax.enable_x64():
         lowered = jax.jit(function).lower(*arrays)
     kernels = plan(read_module(lowered), Options.resolve(**options)).kernels
-    methods = {kernel.plan.schedule.method for kernel in kernels if kernel.plan.emitter == "sort"}
+    assert not any(kernel.plan.unproved_write() for kernel in kernels)
+    methods = {method_of(kernel.plan) for kernel in kernels if kernel.plan.emitter == "sort"}
     return fusion.compile(lowered, **options)(*arrays), methods
 
 
@@ -56,19 +66,19 @@ def test_the_unrolled_network_sorts_all_zeros_and_ones(size):
 @pytest.mark.parametrize(
     ("dims", "axis", "dtype", "method", "options"),
     [
-        ((1,), 0, np.float32, Method.SIDE_BY_SIDE, {}),
-        ((37, 5), 1, np.float64, Method.SIDE_BY_SIDE, {}),
-        ((3, 19, 7), 1, np.int8, Method.SIDE_BY_SIDE, {}),
-        ((2, 13), 1, np.float32, Method.BITONIC, {}),
-        ((3, 500), 1, ml_dtypes.bfloat16, Method.BITONIC, {}),
-        ((300, 2), 0, np.float32, Method.BITONIC, {}),
-        ((100,), 0, np.int64, Method.BITONIC, {}),
-        ((128,), 0, np.uint32, Method.BITONIC, {"variant": "scalar"}),
-        ((2, 9001), 1, np.float16, Method.RADIX, {}),
-        ((9001,), 0, np.bool_, Method.RADIX, {}),
-        ((3, 20001), 1, np.float64, Method.RADIX, {"threads": 2}),
-        ((100_003,), 0, np.float32, Method.CHUNKED_RADIX, {"threads": 3}),
-        ((2, 70_001), 1, np.int16, Method.CHUNKED_RADIX, {"threads": 4}),
+        ((1,), 0, np.float32, SIDE_BY_SIDE, {}),
+        ((37, 5), 1, np.float64, SIDE_BY_SIDE, {}),
+        ((3, 19, 7), 1, np.int8, SIDE_BY_SIDE, {}),
+        ((2, 13), 1, np.float32, BITONIC, {}),
+        ((3, 500), 1, ml_dtypes.bfloat16, BITONIC, {}),
+        ((300, 2), 0, np.float32, BITONIC, {}),
+        ((100,), 0, np.int64, BITONIC, {}),
+        ((128,), 0, np.uint32, BITONIC, {"variant": "scalar"}),
+        ((2, 9001), 1, np.float16, RADIX, {}),
+        ((9001,), 0, np.bool_, RADIX, {}),
+        ((3, 20001), 1, np.float64, RADIX, {"threads": 2}),
+        ((100_003,), 0, np.float32, CHUNKED_RADIX, {"threads": 3}),
+        ((2, 70_001), 1, np.int16, CHUNKED_RADIX, {"threads": 4}),
     ],
 )
 def test_sort_and_argsort_are_stable(dims, axis, dtype, method, options):
@@ -83,14 +93,14 @@ def test_sort_and_argsort_are_stable(dims, axis, dtype, method, options):
 def test_a_long_row_just_past_a_power_of_two_gets_no_network(arch):
     module = read_module(jax.jit(jnp.argsort).lower(np.zeros((4, 9001), np.float32)))
     (kernel,) = plan(module, Options.resolve(arch=arch)).kernels
-    assert kernel.plan.schedule.method is Method.RADIX
+    assert method_of(kernel.plan) == RADIX
 
 
 @pytest.mark.parametrize("length", [6, 90, 5000])
 def test_several_keys_carry_other_operands(length):
     a, b, c = draw((length,), np.int8) // 64, np.round(draw((length,), np.float64, 1)), draw((length,), np.float32, 2)
     results, methods = run(lambda *xs: lax.sort(xs, num_keys=2), a, b, c)
-    assert Method.MERGE not in methods
+    assert MERGE not in methods
     for got, x in zip(results, (a, b, c), strict=True):
         assert_same_bits(got, x[np.lexsort((b, a))])
 
@@ -98,12 +108,12 @@ def test_several_keys_carry_other_operands(length):
 @pytest.mark.parametrize(
     ("dims", "k", "dtype", "method"),
     [
-        ((20, 8), 2, np.float32, Method.SIDE_BY_SIDE),
-        ((2, 100), 30, np.int32, Method.BITONIC),
-        ((3, 1001), 10, ml_dtypes.bfloat16, Method.SELECTION),
-        ((2, 3003), 50, np.float32, Method.SELECTION),
-        ((2, 777), 1, np.int64, Method.SELECTION),
-        ((1, 9000), 4000, np.float32, Method.RADIX),
+        ((20, 8), 2, np.float32, SIDE_BY_SIDE),
+        ((2, 100), 30, np.int32, BITONIC),
+        ((3, 1001), 10, ml_dtypes.bfloat16, SELECTION),
+        ((2, 3003), 50, np.float32, SELECTION),
+        ((2, 777), 1, np.int64, SELECTION),
+        ((1, 9000), 4000, np.float32, RADIX),
     ],
 )
 def test_top_k_prefers_the_earlier_of_equals(dims, k, dtype, method):

@@ -7,7 +7,9 @@ from mlir import ir
 import fusion
 from emitters.cpu.nest.unroll import FACTORS, Body
 from emitters.ir.target import Tuning
+from emitters.model.machines import Machine
 from emitters.values.builder import new_context
+from fusion.backends import backend_for
 from fusion.compiler import Planned, load, plan
 from fusion.planning.planner import plan_module
 from fusion.toolchain.pipeline import stages
@@ -18,12 +20,12 @@ OPTIONS = fusion.Options.resolve(threads=1)
 
 
 def best(body, registers=16):
-    return min(FACTORS, key=lambda factor: body.cycles(factor, registers))
+    return min(FACTORS, key=lambda factor: body.cycles(factor, registers, Machine()))
 
 
 def planned(function, x, unroll=None):
-    module, config = read_module(jax.jit(function).lower(x)), OPTIONS.config().tuned(Tuning(unroll=unroll))
-    return Planned.of(module, plan_module(optimize(module), config), config)
+    module, config = read_module(jax.jit(function).lower(x)), OPTIONS.config()
+    return Planned.of(module, plan_module(optimize(module), backend_for(config).tuned(Tuning(unroll=unroll))), config)
 
 
 def test_long_chains_want_more_and_registers_and_code_allow_fewer():

@@ -13,6 +13,7 @@ import numpy as np
 
 from emitters.ir.target import Config, Target
 from fusion import compiler
+from fusion.backends import backend_for
 from fusion.checking.export import to_stablehlo
 from fusion.options import Options
 from fusion.planning.planner import plan_module
@@ -98,7 +99,7 @@ class Setup:
 
     def config(self) -> Config:
         config = self.options().config()
-        if config.target.is_gpu:
+        if config.target.backend == "gpu":
             return config
         fields: dict[str, Any] = dict(vars(config.target))
         if self.vector_bytes:
@@ -130,7 +131,7 @@ def check(results: Sequence[Instruction], setup: Setup, model: Model | None = No
 
     def compiled(setup: Setup) -> Executable:
         config = setup.config()
-        planned = compiler.Planned.of(module, plan_module(optimized, config), config, donated)
+        planned = compiler.Planned.of(module, plan_module(optimized, backend_for(config)), config, donated)
         return compiler.load(planned, setup.options())
 
     if setup.target in GPU_TARGET_NAMES:

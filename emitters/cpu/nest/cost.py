@@ -1,20 +1,18 @@
-"""The cost of a nest under a choice of lanes and unrolling, in vector instructions.
-
-The constants are estimates for a current x86 core, which issues about two vector instructions a cycle.
-"""
+"""The cost of a nest under a choice of lanes and unrolling, in vector instructions. The constants are estimates."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
 
-from emitters.cpu.nest.nest import Axis
-from emitters.cpu.nest.space import Space, Stream
-from emitters.ir.target import Config, Target
+from emitters.cpu.nest.axis import Axis
+from emitters.cpu.nest.space import IterationSpace, Stream
+from emitters.ir.backend import Backend
+from emitters.ir.target import Target
+from emitters.model.machines import machine_of
 from emitters.values.buffer import DENSE_STRIDE
 from indexing.expr import Variable
 
-INSTRUCTIONS_PER_CYCLE = 2
 LEAST_GAIN = 1.035  # that a body of twice the size has to bring, since it takes twice as long to compile
 _LOOP_OVERHEAD = 1.5
 _ACCUMULATOR_LATENCY = 8  # a step of a reduction takes at least this long, however little it does
@@ -27,9 +25,9 @@ _ACCUMULATOR_CODE = 10  # instructions that start one, merge its partial sums an
 _CODE_SIZE = 2  # of each instruction in the body, so that short nests stay small and compile fast
 
 
-def nest_cost(space: Space, axes: Sequence[Axis], width: int, config: Config, repeats: int) -> float:
+def nest_cost(space: IterationSpace, axes: Sequence[Axis], width: int, backend: Backend, repeats: int) -> float:
     """`width` is the number of lanes in one register, and `repeats` how often the nest runs."""
-    target = config.target
+    target, writes = backend.config.target, space.statement.writes
     loops = [axis for axis in axes if not axis.unrolled]
     tiled = [axis for axis in axes if axis.tile > 1]
     unrolled = [axis for axis in axes if axis.unrolled]
@@ -65,17 +63,17 @@ def nest_cost(space: Space, axes: Sequence[Axis], width: int, config: Config, re
     for axis in tiled if idle else ():  # a vector that straddles a cut computes both sides
         total += steps * min(1.0, len(space.cuts(axis)) / axis.steps) * copies * idle
     if any(axis.reduced for axis in axes):
-        outputs = math.prod(axis.steps for axis in axes if not axis.reduced) * len(space.writes)
+        outputs = math.prod(axis.steps for axis in axes if not axis.reduced) * len(writes)
         across = math.prod(axis.tile for axis in tiled if axis.reduced)
         folding = -(-lanes // width) + 3 * max(lanes / width, math.log2(min(across, width))) * (across > 1)
         total = max(total, _ACCUMULATOR_LATENCY * steps) + outputs * (folding + _ACCUMULATOR_LATENCY)
-        accumulators = copies * sum(len(write.value.shapes) for write in space.writes if write.ranges is not None)
+        accumulators = copies * sum(len(write.value.shapes) for write in writes if write.ranges is not None)
         overhead += _ACCUMULATOR_CODE * accumulators
         total += 2 * steps * max(0, accumulators - target.vector_registers * 3 // 4)
     else:
         total *= LEAST_GAIN ** math.log2(-(-lanes // width))
     ragged = math.prod(1 + bool(axis.size % axis.tile) for axis in tiled)
-    price = INSTRUCTIONS_PER_CYCLE * config.code_price
+    price = machine_of(target).issue_width * backend.code_price
     return total + ((_CODE_SIZE + price) * space.live * copies + price * overhead) * ragged / repeats
 
 

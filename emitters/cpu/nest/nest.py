@@ -1,97 +1,69 @@
-"""A scheduled loop nest, as data."""
+"""A statement's chosen axes, and the loops that they stand for."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
-from itertools import pairwise
+from dataclasses import dataclass, replace
 
-from emitters.ir.windows import Transfers
-from hlo.ir import Instruction
-from indexing.expr import Expr, Index, RuntimeValue, Variable, substitute
-from indexing.work import WorkDimensions
+from emitters.cpu.nest.axis import Axis
+from emitters.ir.building import groups, loops
+from emitters.ir.schedule import Carry, Compute, Loop, Role, Schedule
+from indexing.expr import ZERO, Index, of_atom, variable_atom
+from indexing.reads import identity_index
 
-
-@dataclass(frozen=True)
-class Write:
-    """Each point of the nest computes `value` at `index`, and stores it in each of `targets` at `at`.
-
-    If `ranges` is not None, `value` is a reduction that the nest's reduced axes step through. A reduction with
-    several results has its live `get_tuple_element`s as targets.
-    """
-
-    value: Instruction
-    index: Index
-    targets: tuple[Instruction, ...]
-    at: Index
-    ranges: Index | None = None
-
-    @property
-    def evaluations(self) -> list[tuple[Instruction, Index, Index | None]]:
-        """What a point evaluates, as `trace` takes it: the value, and the dynamic starts that say where it goes."""
-        starts = (atom for expr in self.at for atom in expr.atoms() if isinstance(atom, RuntimeValue))
-        return [(self.value, self.index, self.ranges), *((start.source, start.index, None) for start in starts)]
-
-    def substitute(self, values: Mapping[Variable, Expr]) -> Write:
-        index = substitute(self.index, values)
-        at = index if self.at == self.index else substitute(self.at, values)
-        return Write(self.value, index, self.targets, at, self.ranges and substitute(self.ranges, values))
-
-
-@dataclass(frozen=True)
-class Axis:
-    """One loop, which advances by steps of `tile` lanes.
-
-    An `unrolled` axis has no loop: its steps share one body. The loop is split at each of `cuts`, where a pad or a
-    concatenate changes branch. A work group takes `block` steps, or all of them if that is 0. LLVM unrolls
-    the loop by `llvm_unroll`.
-    """
-
-    variable: Variable
-    reduced: bool = False
-    tile: int = 1
-    unrolled: bool = False
-    cuts: tuple[int, ...] = ()
-    block: int = 0
-    llvm_unroll: int = 1
-
-    @property
-    def size(self) -> int:
-        return self.variable.high + 1
-
-    @property
-    def steps(self) -> int:
-        return -(-self.size // self.tile)
-
-    @property
-    def blocks(self) -> int:
-        return -(-self.steps // self.block) if self.block else 1
-
-    def pieces(self, cut: bool = True) -> list[tuple[range, int]]:
-        """Runs of steps that share a loop body, with their lanes. A step that straddles a cut stands alone."""
-        bounds = {0, self.size // self.tile, self.steps}
-        for position in self.cuts if cut else ():
-            bounds |= {position // self.tile, -(-position // self.tile)}
-        return [(range(a, b), min(self.tile, self.size - a * self.tile)) for a, b in pairwise(sorted(bounds))]
+_EDGE_SHARE = 8  # a piece with less than one in this many of its loop's steps is an edge, and is not cut further
 
 
 @dataclass(frozen=True)
 class Nest:
-    """Loops from the outermost in, with the reduced axes last. A vector's lanes enumerate a tile in row-major order."""
+    """Axes from the outermost in, with the reduced ones last. `leaf` is in terms of their variables."""
 
     axes: tuple[Axis, ...]
-    writes: tuple[Write, ...]
-    cycles: float  # an estimate for the whole nest on one thread
-    overwritable: tuple[tuple[Instruction, Instruction], ...] = ()  # (target, input) pairs that may share a buffer
-    compute_cycles: float = 0  # the same estimate, with every array in the L1 cache
-    transfers: Transfers | None = None  # of each work group
+    leaf: Compute
+
+    def in_groups(self) -> Schedule:
+        return groups(self._blocks, *self._steps(0, (), cut=True))
+
+    def in_order(self) -> Schedule:
+        """Inside a work group of the caller's."""
+        return loops(Role.SERIAL, self._blocks, *self._steps(0, (), cut=True))
+
+    def with_groups(self, wanted: int) -> Nest:
+        """With at least about `wanted` work groups."""
+        axes = list(self.axes)
+        for number, axis in enumerate(axes):
+            factor = wanted // math.prod(axis.blocks for axis in axes)
+            if factor >= 2 and not axis.reduced and not axis.unrolled:
+                most = max(1, (axis.block or axis.steps) // factor)
+                even = (block for block in range(most, max(most // 2, most - 64), -1) if axis.steps % block == 0)
+                axes[number] = replace(axis, block=next(even, most))
+        return replace(self, axes=tuple(axes))
 
     @property
-    def groups(self) -> int:
-        return math.prod(axis.blocks for axis in self.axes)
+    def _blocks(self) -> Index:
+        return identity_index([axis.blocks for axis in self.axes], "block")
 
-    @property
-    def work(self) -> WorkDimensions:
-        items = math.prod(axis.block or axis.steps for axis in self.axes if not axis.unrolled and not axis.reduced)
-        return WorkDimensions(self.groups, items, tuple(a.size if a.unrolled else a.tile for a in self.axes))
+    def _steps(self, number: int, inner: tuple[Loop, ...], cut: bool, folding: bool = False) -> Schedule:
+        """The loops over the steps of the axes from `number` on. Their unrolled and lane loops wait in `inner`."""
+        axis = self.axes[number] if number < len(self.axes) else None
+        if axis is None or (axis.reduced and not folding):
+            body: Schedule = (self.leaf,)
+            if self.leaf.statement.ranges is not None and not folding:
+                body = (Carry(self._steps(number, (), cut, folding=True), self.leaf),)
+            for loop in sorted(inner, key=lambda loop: loop.role is Role.LANE)[::-1]:
+                body = (replace(loop, body=body),)
+            return body
+        if axis.unrolled or axis.steps == 1:
+            whole = Loop(axis.variable, Role.UNROLL if axis.unrolled else Role.LANE, axis.size, ())
+            return self._steps(number + 1, (*inner, whole), cut, folding)
+        step = axis.variable if axis.tile == 1 else variable_atom(f"step{number}", 0, axis.steps - 1)
+        span, pieces, found = axis.block or axis.steps, axis.pieces(cut), []
+        first = self._blocks[number] * span if axis.block else ZERO
+        longest = max(len(piece) for piece, _ in pieces)
+        for piece, lanes in pieces:
+            vector = [Loop(axis.variable, Role.LANE, lanes, (), of_atom(step) * axis.tile)] * (axis.tile > 1)
+            is_edge = axis.cuts and not folding and len(piece) * _EDGE_SHARE <= longest
+            body = self._steps(number + 1, (*inner, *vector), cut and not is_edge, folding)
+            role, unroll = Role.REDUCE if folding else Role.SERIAL, axis.llvm_unroll if len(piece) == longest else 1
+            found.append(Loop(step, role, span, body, first, within=piece, unroll=unroll))
+        return tuple(found)

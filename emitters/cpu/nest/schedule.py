@@ -3,76 +3,77 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from emitters.cpu.nest.cost import INSTRUCTIONS_PER_CYCLE, nest_cost
-from emitters.cpu.nest.nest import Axis, Nest, Write
-from emitters.cpu.nest.space import Space, iteration_space
+from emitters.cpu.nest.axis import Axis
+from emitters.cpu.nest.cost import nest_cost
+from emitters.cpu.nest.nest import Nest
+from emitters.cpu.nest.space import IterationSpace, iteration_space
 from emitters.cpu.nest.unroll import tuned_choices, unroll
-from emitters.ir.target import Config, Variant
+from emitters.ir.backend import Backend
+from emitters.ir.schedule import Compute
+from emitters.ir.statement import SINGLE_VECTOR, Statement
+from emitters.ir.target import Target, Variant
+from emitters.model.costs import traffic
+from emitters.model.machines import machine_of
 from emitters.values.monoid import Monoid
 from hlo.ir import Instruction
 from hlo.shape import Shape
-from indexing.expr import Expr, Variable
+from indexing.expr import Index, Variable
+from indexing.reads import identity_index
 from indexing.rounding import power_of_two_above
 
-SINGLE_VECTOR = 32  # a nest of at most this many points is one vector, with no loop
 _NARROW = 16  # axes with at most this many points between them may be unrolled, or share a vector with the next
 _SCALAR_BLOCK = (4, 4)  # the most rows and columns that scalar code folds at once
 _BODY_BUDGET = 3000  # vector instructions that unrolling and cutting may grow a nest to
 _GROUP_CYCLES = 3000  # the least work worth handing to a thread in one piece
 _MOST_GROUPS = 256
 _TRANSPOSE_BLOCK_BYTES = 256  # of each row that one work group of a transpose touches
-_MEMORY_BYTES_PER_CYCLE = 16
 
 
 def plan_nest(
-    points: Sequence[Expr],
-    ranges: Sequence[Expr],
-    writes: Sequence[Write],
-    stored: Container[Instruction],
+    statement: Statement,
     shape_of: Callable[[Instruction], Shape],
-    config: Config,
+    backend: Backend,
     tiles: bool = False,
-    repeats: int = 1,
-) -> Nest:
-    """Schedule `writes` over the variables `points`, outermost first, and the reduced variables `ranges`.
+    part: tuple[Index, tuple[int, ...]] | None = None,
+) -> Nest | None:
+    """The loops follow the layout of the statement's first target. None if it has no points.
 
-    With `tiles` a vector may be a square, for a transpose, and may run along a reduced axis. A nest that
-    its kernel `repeats` is worth more code.
+    With `tiles` a vector may be a square, for a transpose, and may run along a reduced axis. A `part` is the origin
+    and the dims of the points that one work group takes. Its code is worth more, since every group runs it.
     """
-    axes = [
-        Axis(e.atom, reduced)
-        for reduced, es in ((False, points), (True, ranges))
-        for e in es
-        if isinstance(e.atom, Variable)
-    ]
-    if any(axis.size == 0 and not axis.reduced for axis in axes):
-        return Nest((), (), 0)
+    config, dims, ranges = backend.config, part[1] if part else statement.dims, statement.ranges or ()
+    if 0 in dims:
+        return None
+    local, target = identity_index(dims), shape_of(statement.targets[0])
+    point = tuple(a + b for a, b in zip(part[0], local, strict=True)) if part else local
+    order = [local[d] for d in reversed(target.minor_to_major)] if target.rank == len(dims) else local
+    axes = [Axis(e.atom, e in ranges) for e in (*order, *ranges) if isinstance(e.atom, Variable)]
     vectors = config.variant != Variant.SCALAR
-    if not axes or (vectors and not ranges and math.prod(axis.size for axis in axes) <= SINGLE_VECTOR):
-        return Nest(tuple(replace(axis, tile=axis.size) for axis in axes), tuple(writes), 1)
+    if not axes or (vectors and not ranges and math.prod(dims) <= SINGLE_VECTOR):
+        return Nest(tuple(replace(axis, tile=axis.size) for axis in axes), Compute(statement, point, ranges))
 
-    space = iteration_space(axes, writes, stored, shape_of)
+    space, repeats = iteration_space(axes, statement, (*point, *ranges), shape_of), statement.size // math.prod(dims)
     width = min((config.lanes(dtype) for dtype in space.dtypes), default=1)
-    regroups = tiles and all(Monoid.of(w.value).regroups for w in writes if w.ranges is not None)
+    regroups = tiles and all(Monoid.of(w.value).regroups for w in statement.writes if w.ranges is not None)
     if not vectors:
         space = _side_by_side(space)
     choices = dict.fromkeys(_choices(space, width, tiles, regroups)) if vectors else [space.axes]
-    cost, chosen = min(
-        ((nest_cost(space, c, width, config, repeats), c) for c in tuned_choices(choices, width, config)),
+    instructions, chosen = min(
+        ((nest_cost(space, c, width, backend, repeats), c) for c in tuned_choices(choices, width, backend.tuning)),
         key=lambda pair: pair[0],
     )
-    points_in_all = math.prod(axis.size for axis in chosen)
-    traffic = sum(min(s.shape.bytes, points_in_all * s.shape.dtype.bytes * s.weight) for s in space.streams)
-    compute = cost / INSTRUCTIONS_PER_CYCLE
-    cycles = max(compute, traffic / _MEMORY_BYTES_PER_CYCLE)
-    scheduled = _cut(space, unroll(space, chosen, width, cycles * repeats, config))
-    return Nest(_block(space, scheduled, cycles, config), space.writes, cycles, space.overwritable(), compute)
+    machine, points = machine_of(config.target), math.prod(axis.size for axis in chosen)
+    compute = instructions / machine.issue_width
+    cycles = max(compute, traffic(statement, points) / machine.streamed_bytes)
+    scheduled = _cut(space, unroll(space, chosen, width, cycles * repeats, backend))
+    leaf = Compute(statement, space.point[: len(dims)], space.point[len(dims) :], compute / points)
+    return Nest(_block(space, scheduled, cycles if config.threaded and not part else 0, config.target), leaf)
 
 
-def _choices(space: Space, width: int, tiles: bool, regroups: bool) -> Iterator[tuple[Axis, ...]]:
+def _choices(space: IterationSpace, width: int, tiles: bool, regroups: bool) -> Iterator[tuple[Axis, ...]]:
     """The ways to lay vectors over the axes that are worth costing."""
     axes = space.axes
     kept = [number for number, axis in enumerate(axes) if not axis.reduced]
@@ -123,7 +124,7 @@ def _choices(space: Space, width: int, tiles: bool, regroups: bool) -> Iterator[
     yield from laid({})
 
 
-def _side_by_side(space: Space) -> Space:
+def _side_by_side(space: IterationSpace) -> IterationSpace:
     """Scalar code folds a block of neighbouring columns at once, or it would fetch a cache line for each element."""
     kept = [number for number, axis in enumerate(space.axes) if not axis.reduced]
     if not kept or not space.axes[-1].reduced or space.live * math.prod(_SCALAR_BLOCK) > _BODY_BUDGET:
@@ -143,7 +144,7 @@ def _side_by_side(space: Space) -> Space:
     return space
 
 
-def _unroll_branches(space: Space, axes: list[Axis]) -> tuple[Axis, ...]:
+def _unroll_branches(space: IterationSpace, axes: list[Axis]) -> tuple[Axis, ...]:
     """Unroll the short axes that an interior pad alternates along, since no cut can settle those conditions."""
     for number, axis in enumerate(axes):
         alternates = any(
@@ -155,7 +156,7 @@ def _unroll_branches(space: Space, axes: list[Axis]) -> tuple[Axis, ...]:
     return tuple(axes)
 
 
-def _cut(space: Space, axes: tuple[Axis, ...]) -> tuple[Axis, ...]:
+def _cut(space: IterationSpace, axes: tuple[Axis, ...]) -> tuple[Axis, ...]:
     """Cut each loop where a condition changes, so that most iterations test nothing."""
     result = list(axes)
     bodies = math.prod(axis.size for axis in axes if axis.unrolled)
@@ -168,18 +169,18 @@ def _cut(space: Space, axes: tuple[Axis, ...]) -> tuple[Axis, ...]:
     return tuple(result)
 
 
-def _block(space: Space, axes: tuple[Axis, ...], cycles: float, config: Config) -> tuple[Axis, ...]:
-    """Deal the outer loops out to work groups. A transpose gets square blocks, which stay in the cache."""
+def _block(space: IterationSpace, axes: tuple[Axis, ...], cycles: float, target: Target) -> tuple[Axis, ...]:
+    """Deal out the outer loops, which take `cycles`. A transpose gets square blocks, which stay in the cache."""
     result = list(axes)
     loops = [number for number, axis in enumerate(axes) if not axis.reduced and not axis.unrolled]
     tiled = [number for number in loops if axes[number].tile > 1 and axes[number].steps > 1]
     largest = max(space.streams, key=lambda stream: stream.shape.bytes).shape
-    if len(tiled) == 2 and not any(axis.reduced for axis in axes) and largest.bytes > config.target.l1_bytes:
+    if len(tiled) == 2 and not any(axis.reduced for axis in axes) and largest.bytes > target.l1_bytes:
         for number in loops[: loops.index(tiled[1]) + 1]:
             steps = _TRANSPOSE_BLOCK_BYTES // (axes[number].tile * largest.dtype.bytes) if number in tiled else 1
             result[number] = replace(axes[number], block=max(1, steps))
         return tuple(result)
-    wanted = min(_MOST_GROUPS, int(cycles // _GROUP_CYCLES)) if config.threaded else 1
+    wanted = min(_MOST_GROUPS, int(cycles // _GROUP_CYCLES))
     for number in loops:
         if wanted < 2:
             break

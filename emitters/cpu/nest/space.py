@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
-from emitters.cpu.nest.nest import Axis, Write
-from emitters.ir.accesses import trace
+from emitters.cpu.nest.axis import Axis
+from emitters.ir.statement import Statement
 from hlo.dtypes import DType
 from hlo.ir import Instruction
 from hlo.shape import Shape
-from indexing.expr import Constraint, Division, Expr, Variable, of_atom, substitute, variable_atom, variables_of
-from indexing.reads import offset_in
+from indexing.expr import Constraint, Division, Expr, Index, Variable, of_atom, substitute, variable_atom, variables_of
+from indexing.reads import identity_index, offset_in
 
 
 class Stream(NamedTuple):
@@ -27,11 +27,12 @@ class Stream(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Space:
+class IterationSpace:
     """A nest's axes before they are scheduled, with what its body does in terms of them."""
 
     axes: tuple[Axis, ...]
-    writes: tuple[Write, ...]
+    statement: Statement
+    point: Index  # the statement's own variables, and then those of its reductions
     streams: tuple[Stream, ...]
     conditions: tuple[Constraint, ...]
     positions: tuple[Expr, ...]
@@ -70,20 +71,7 @@ class Space:
         shared += sum(s.weight for s in self.streams if s.offset.variables and variable not in s.offset.variables)
         return 4 * shared >= self.live
 
-    def overwritable(self) -> tuple[tuple[Instruction, Instruction], ...]:
-        """The (target, input) pairs where each point reads only the element of the input that it then writes."""
-        offsets: dict[Instruction, set[Expr]] = {}
-        for stream in self.streams:
-            offsets.setdefault(stream.array, set()).add(stream.offset)
-        return tuple(
-            (store.array, load.array)
-            for store in self.streams
-            for load in self.streams
-            if store.is_store and not load.is_store and offsets[load.array] == offsets[store.array] == {store.offset}
-            if (load.shape.dtype, load.shape.size) == (store.shape.dtype, store.shape.size)
-        )
-
-    def split(self, number: int, factor: int) -> Space:
+    def split(self, number: int, factor: int) -> IterationSpace:
         """Make two of an axis. The inner one has `factor` points, which must divide its size."""
         axis = self.axes[number]
         outer = variable_atom(axis.variable.name + "h", 0, axis.size // factor - 1)
@@ -91,16 +79,16 @@ class Space:
         halves = [replace(axis, variable=outer), replace(axis, variable=inner)]
         return self.with_axes(number, number + 1, halves, {axis.variable: of_atom(outer) * factor + of_atom(inner)})
 
-    def with_axes(self, start: int, stop: int, axes: Sequence[Axis], values: Mapping[Variable, Expr]) -> Space:
+    def with_axes(self, start: int, stop: int, axes: Sequence[Axis], values: Mapping[Variable, Expr]) -> IterationSpace:
         """Put `axes` in place of those from `start` to `stop`, whose variables become `values`."""
 
         def renamed(variables: frozenset[Variable]) -> frozenset[Variable]:
-            return variables_of(values.get(v) or of_atom(v) for v in variables)
+            return variables_of(values.get(v, of_atom(v)) for v in variables)
 
         return replace(
             self,
             axes=(*self.axes[:start], *axes, *self.axes[stop:]),
-            writes=tuple(write.substitute(values) for write in self.writes),
+            point=substitute(self.point, values),
             streams=tuple(stream._replace(offset=stream.offset.substitute(values)) for stream in self.streams),
             conditions=tuple(c._replace(expr=c.expr.substitute(values)) for c in self.conditions),
             positions=substitute(self.positions, values),
@@ -109,33 +97,34 @@ class Space:
 
 
 def iteration_space(
-    axes: Sequence[Axis],
-    writes: Sequence[Write],
-    stored: Container[Instruction],
-    shape_of: Callable[[Instruction], Shape],
-) -> Space:
-    found = trace([each for write in writes for each in write.evaluations], stored)
+    axes: Sequence[Axis], statement: Statement, point: Index, shape_of: Callable[[Instruction], Shape]
+) -> IterationSpace:
+    """`point` gives the statement's variables in terms of the axes."""
+    found, writes = statement.accesses, statement.writes
     streams = [
         Stream(op, offset_in(shape_of(op), index), shape_of(op), weight, False)
         for (op, index), weight in found.loads.items()
     ]
     streams += [Stream(t, offset_in(shape_of(t), w.at), shape_of(t), 1.0, True) for w in writes for t in w.targets]
     work = tuple((variables_of(index), cost) for index, cost in found.work.items())
-    space = Space(
-        tuple(axes), tuple(writes), tuple(streams), tuple(found.conditions), tuple(found.positions), work,
+    own = (*identity_index(statement.dims), *(statement.ranges or ()))
+    space = IterationSpace(
+        tuple(axes), statement, own, tuple(streams), tuple(found.conditions), tuple(found.positions), work,
         found.size + len(writes), frozenset(found.dtypes),
     )  # fmt: skip
+    if point != own:
+        space = space.with_axes(0, 0, (), statement.variables_at(point))
     return _merge_axes(_split_axes(_merge_axes(space)))
 
 
-def _split_axes(space: Space) -> Space:
+def _split_axes(space: IterationSpace) -> IterationSpace:
     """Split an axis in two wherever a reshape or an interior pad divides its variable by a factor of its size."""
     while found := _divided_axis(space):
         space = space.split(*found)
     return space
 
 
-def _divided_axis(space: Space) -> tuple[int, int] | None:
+def _divided_axis(space: IterationSpace) -> tuple[int, int] | None:
     if not space.tangled:
         return None
     for atom in (atom for expr in space.exprs for atom in expr.atoms() if isinstance(atom, Division)):
@@ -148,7 +137,7 @@ def _divided_axis(space: Space) -> tuple[int, int] | None:
     return None
 
 
-def _merge_axes(space: Space) -> Space:
+def _merge_axes(space: IterationSpace) -> IterationSpace:
     """Merge neighbouring axes that every index walks as one."""
     for number in reversed(range(len(space.axes) - 1)):
         outer, inner = space.axes[number : number + 2]

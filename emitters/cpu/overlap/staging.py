@@ -6,17 +6,18 @@ is computed, each staged array's buffer is replaced by one that reaches into the
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 from mlir import ir
 
 from emitters.cpu.passes.views import prefetch_tile, reinterpreted, subview
-from emitters.ir.windows import SLACK, Side, Transfers, Window, tile_number
+from emitters.ir.target import CACHE_LINE
+from emitters.ir.windows import SLACK, Extent, Transfers, Window, tile_number
 from emitters.values.buffer import Buffer
 from emitters.values.builder import Value, marks
-from emitters.values.builder.memory import CACHE_LINE, Memory, memref_type
+from emitters.values.builder.memory import Memory, memref_type
 from emitters.values.kernel import KernelBuilder
 from hlo.ir import Instruction
 from hlo.shape import Shape
@@ -26,44 +27,29 @@ from indexing.reads import offset_in
 
 @contextmanager
 def transferring(
-    kernel: KernelBuilder, transfers: Transfers | None, tile: Expr, targets: Mapping[Instruction, Buffer]
-) -> Iterator[Mapping[Instruction, Buffer]]:
-    """Use directly in the loop over tiles. Inside, `kernel.stored` and the buffers that this gives serve `tile`."""
-    if transfers is None or not transfers.staged:
-        prefetch_next(kernel, transfers, tile, targets)
-        yield targets
+    kernel: KernelBuilder, transfers: Transfers, tile: Expr, buffers: dict[Instruction, Buffer]
+) -> Iterator[dict[Instruction, Buffer]]:
+    """The buffers that this gives serve `tile`. A staged tile must be the body of the loop over tiles."""
+    builder, windows = kernel.builder, transfers.windows
+    kernel.stored = buffers  # where a window starts may be data
+    if not transfers.staged:
+        following = {tile_number(transfers.tiles).atom: kernel.indices.clamped(tile + 1, 0, transfers.tiles - 1)}
+        for w in windows:
+            first = kernel.indices.value(w.first.substitute(following)).raw
+            prefetch_tile(builder, buffers[w.array].memory.raw, first, w.rows.length, w.run.length, w.stride)
+        yield buffers
         return
-    arrays = [(targets if window.written else kernel.stored)[window.array] for window in transfers.windows]
-    builder, stored, written = kernel.builder, kernel.stored, dict(targets)
-    copies = [
-        _Copy(kernel, w, array, tile, transfers.tiles) for w, array in zip(transfers.windows, arrays, strict=True)
-    ]
+    copies = [_Copy(kernel, window, buffers[window.array], tile, transfers.tiles) for window in windows]
     copies[0].scratch.owner.operation.parent.attributes[marks.TILE_LOOP] = ir.UnitAttr.get()
-    kernel.stored = dict(stored)
     for copy in copies:
-        (written if copy.window.written else kernel.stored)[copy.window.array] = copy.buffer
         if not copy.window.written:
             builder.op("memref.copy", [copy.far, copy.near])
-    yield written
+    yield buffers | {copy.window.array: copy.buffer for copy in copies}
     for copy in copies:
         if copy.window.written:
             builder.op("memref.copy", [copy.near, copy.far])
     for copy in copies:
         builder.op("memref.dealloc", [copy.scratch])
-    kernel.stored = stored
-
-
-def prefetch_next(
-    kernel: KernelBuilder, transfers: Transfers | None, tile: Expr, targets: Mapping[Instruction, Buffer] | None = None
-) -> None:
-    """Have the loops that follow fetch the tile after `tile`."""
-    if transfers is None:
-        return
-    following = {tile_number(transfers.tiles).atom: kernel.indices.clamped(tile + 1, 0, transfers.tiles - 1)}
-    for window in transfers.windows:
-        array = (targets if window.written and targets else kernel.stored)[window.array]
-        first = kernel.indices.value(window.first.substitute(following)).raw
-        prefetch_tile(kernel.builder, array.memory.raw, first, window.rows.length, window.run.length, window.stride)
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,7 +95,7 @@ class _Copy:
         memory = _Shifted(builder, self.scratch, dtype, size, kernel.indices.value(top * pitch + left - SLACK))
         self.buffer = _StagedBuffer(kernel.indices, memory, Shape(dtype, (size,)), (), window.shape, stride, pitch)
 
-    def _place(self, side: Side, tile: Expr, tiles: int) -> tuple[Expr, Expr]:
+    def _place(self, side: Extent, tile: Expr, tiles: int) -> tuple[Expr, Expr]:
         """Where the side starts in this tile, and its length, which is less in a ragged one."""
         first, length = side.base, constant(1 + side.spread)
         for scale, span in side.terms:

@@ -11,7 +11,7 @@ from mlir import ir
 
 from emitters.cpu.passes.editing import Cursor, body_of, constant_value, find_ops, i64
 from emitters.cpu.passes.virtual_threads import THREADS
-from emitters.values.builder.memory import CACHE_LINE
+from emitters.ir.target import CACHE_LINE
 from hlo.errors import FusionError
 
 # `void (ptr task, ptr table, i64 count, i64 threads)`. For each n below `count` it runs

@@ -27,10 +27,7 @@ def hoist_scratch(module: ir.Module) -> None:
                 alloca.move_before(first)
     for name, total in totals.items():
         if total > MAX_SCRATCH_BYTES:
-            raise FusionError(
-                f"{name} takes {total:,} bytes of scratch, and the limit is {MAX_SCRATCH_BYTES:,}: "
-                "a larger array belongs in the plan's `temporaries`"
-            )
+            raise FusionError(f"{name} takes {total:,} bytes of scratch, and the limit is {MAX_SCRATCH_BYTES:,}")
 
 
 def _element_bytes(element: ir.Type) -> int:

@@ -6,43 +6,15 @@ so their numbering is the distribution: block gives it neighbouring chunks, and 
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from mlir import ir
 
 from emitters.cpu.passes.editing import Cursor, constant_value, find_ops, i64
 from emitters.ir.target import Config
+from emitters.model.threads import Distribution, distribute
 from emitters.values.builder.marks import UNEVEN, WORK_GROUPS
 
 # On an `scf.forall`, and then on its `async.create_group`: how many real threads may run it, as an i64.
 THREADS = "fusion.threads"
-
-# On Zen 3 a warm fork and join costs 700 to 3,500 cycles, by how far apart the cores are. Data that moves costs more.
-MIN_CYCLES_PER_THREAD = 6_000
-# Estimates. Claiming a chunk costs some tens of cycles, and at the end threads wait for at most one chunk.
-MIN_CYCLES_PER_CHUNK = 4_000
-MAX_CHUNKS_PER_THREAD = 32
-
-
-@dataclass(frozen=True)
-class Distribution:
-    threads: int
-    chunks_per_thread: int
-    cyclic: bool
-
-    @property
-    def chunks(self) -> int:
-        return self.threads * self.chunks_per_thread
-
-
-def distribute(groups: int, cycles_per_group: int, uneven: bool, config: Config) -> Distribution | None:
-    """How to deal out a loop's groups, or None if one thread is faster."""
-    cycles = groups * cycles_per_group
-    threads = min(config.threads, groups, cycles // MIN_CYCLES_PER_THREAD)
-    if not config.threaded or threads < 2:
-        return None
-    chunks = min(-(-groups // threads), cycles // threads // MIN_CYCLES_PER_CHUNK, MAX_CHUNKS_PER_THREAD)
-    return Distribution(threads, max(chunks, 1), uneven and chunks > 1)
 
 
 def form_virtual_threads(module: ir.Module, config: Config) -> bool:

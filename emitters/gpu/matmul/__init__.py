@@ -10,28 +10,28 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 
-from emitters.cpu.nest import Write
 from emitters.gpu.kernel import GpuKernel
 from emitters.gpu.matmul.multipliers import OuterProducts, TensorCores
 from emitters.gpu.matmul.staging import Stager, plan_side
-from emitters.gpu.sweep import compute_and_store
 from emitters.gpu.target import THREADS, gpu_of
-from emitters.gpu.thread_maps import GpuSchedule, Placement, below
 from emitters.heroes import nanokernel
+from emitters.heroes.nanokernel.epilogue import epilogue_accesses, write_results
 from emitters.heroes.nanokernel.product import Product, accumulator_of, product_of
+from emitters.ir.backend import Backend, Emitter
+from emitters.ir.building import below, groups, loop
 from emitters.ir.fusion import Fusion
 from emitters.ir.plan import KernelPlan, Refusal
-from emitters.ir.target import Config, Variant
-from emitters.stages import folds, stage_loads, stage_writes
-from emitters.values import elemental
+from emitters.ir.reductions import folds
+from emitters.ir.schedule import Access, Primitive, Role, Schedule
+from emitters.ir.statement import stage_loads
+from emitters.ir.target import Variant
 from emitters.values.builder import Value
 from emitters.values.indices import lane
-from hlo import ops
+from emitters.values.site import Site
 from hlo.dtypes import BF16, F16, F32, DType
 from indexing.expr import ZERO, Expr, Index, substitute, variable
-from indexing.reads import delinearize, identity_index, linearize, reshape_index
+from indexing.reads import delinearize, identity_index, linearize
 from indexing.rounding import power_of_two_above
-from indexing.work import WorkDimensions
 
 # Estimates.
 _LEAST_SIDE = 4  # a thinner product is a reduction
@@ -40,7 +40,7 @@ _LARGE_TILE, _SMALL_TILE = 128, 64  # the small one is for 64-bit sums, and for 
 
 
 @dataclass(frozen=True)
-class Matmul(GpuSchedule):
+class Matmul:
     product: Product
     multiplier: OuterProducts | TensorCores
     accumulator: DType
@@ -62,25 +62,28 @@ class Matmul(GpuSchedule):
     def index(self, group: Expr, row: Expr, column: Expr) -> Index:
         return substitute(self.product.result, self.product.point(delinearize(group, self.grid)[0], row, column))
 
-    def placements(self, plan: KernelPlan, group: Expr, thread: Expr) -> Iterator[Placement]:
+    def schedule(self, fusion: Fusion) -> Schedule:
         """Each thread is taken to read the elements that it multiplies, whoever stages them."""
-        _, rows, columns, depth = self.product.sizes
-        batch, along = delinearize(group, self.grid)[0], variable("s1", 0, depth - 1)
+        (_, rows, columns, depth), a, b = self.product.sizes, self.multiplier.a, self.multiplier.b
+        group, thread = variable("group", 0, math.prod(self.grid) - 1), variable("thread", 0, THREADS - 1)
+        batch, along = delinearize(group, self.grid)[0], variable("k", 0, depth - 1)
+        reads, writes = list[Access](), list[Access]()
         for row, vector, sums in self.results(group, thread):
-            column = vector * len(sums) + variable("s0", 0, len(sums) - 1)
-            inside = [below(row, rows), below(column, columns)]
-            for side, free in ((self.multiplier.a, row), (self.multiplier.b, column)):
-                read = side.index(batch, free, along)
-                yield Placement(Write(side.operand.array, read, (), read), [len(sums), depth], inside)
-            index, last = self.index(group, row, column), plan.fusion.stages[-1]
-            if last.hero is plan.hero:
-                yield Placement(Write(ops.constant(0, plan.hero.dtype), (), (plan.hero,), index), [len(sums)], inside)
-            else:
-                for write in stage_writes(last, reshape_index(index, plan.hero.dims, last.hero.dims))[0]:
-                    yield Placement(write, [len(sums)], inside)
+            column = vector * len(sums) + variable("element", 0, len(sums) - 1)
+            inside = below(row, rows), below(column, columns)
+            reads += [Access(s.operand.array, s.index(batch, at, along), inside) for s, at in ((a, row), (b, column))]
+            others, results = epilogue_accesses(fusion, self.index(group, row, column), inside)
+            reads, writes = reads + others, writes + results
+        kind = "tensor cores" if isinstance(self.multiplier, TensorCores) else "outer products"
+        name = f"multiply double-buffered tiles of {a.tile} x {b.tile} x {a.depth_tile} by {kind}"
+        name += ", with asynchronous copies" * (a.copied or b.copied)
+        tile, cycles = (variable("sum", 0, self.multiplier.count - 1),), self.multiplier.count * depth
+        core = Primitive(name, partial(_emit, self, fusion), tile, reads, writes, cycles)
+        return groups([group], *loop(Role.THREAD, thread, core))
 
 
-def plan(fusion: Fusion, config: Config) -> KernelPlan | Refusal:
+def plan(fusion: Fusion, backend: Backend) -> KernelPlan | Refusal:
+    config = backend.config
     op, gpu, stored = fusion.stages[0].hero, gpu_of(config), set(fusion.inputs)
     accumulator = op.opcode in ("dot", "convolution") and nanokernel.claims(op) and accumulator_of(op)
     if not accumulator:
@@ -104,8 +107,8 @@ def plan(fusion: Fusion, config: Config) -> KernelPlan | Refusal:
         a, b = (plan_side(product, bool(n), dtype, (tiles[n], depth_tile), stored, cuda) for n in (0, 1))
         if a.bytes + b.bytes <= gpu.workgroup_bytes:
             break
-    schedule = Matmul(product, (TensorCores if tensor else OuterProducts)(a, b), accumulator)
-    return KernelPlan(fusion, op, WorkDimensions(math.prod(schedule.grid), THREADS, (*tiles, depth_tile)), schedule)
+    matmul = Matmul(product, (TensorCores if tensor else OuterProducts)(a, b), accumulator)
+    return KernelPlan(fusion, op, matmul.schedule(fusion), f"{op.name} is a product with enough reuse for tiles")
 
 
 def _has_epilogue(fusion: Fusion) -> bool:
@@ -117,13 +120,12 @@ def _has_epilogue(fusion: Fusion) -> bool:
     return all(linearize(index, first.dims) is own for array, index in stage_loads(last) if array is first)
 
 
-def emit(plan: KernelPlan, kernel: GpuKernel) -> None:
-    schedule: Matmul = plan.schedule
-    multiplier, builder = schedule.multiplier, kernel.builder
-    batch, *blocks = delinearize(kernel.group, schedule.grid)
+def _emit(matmul: Matmul, fusion: Fusion, kernel: GpuKernel, site: Site) -> None:
+    multiplier, builder = matmul.multiplier, kernel.builder
+    batch, *blocks = delinearize(kernel.group, matmul.grid)
     stagers = [Stager(kernel, side, batch, at) for side, at in zip((multiplier.a, multiplier.b), blocks, strict=True)]
     copied, fetched = ([s for s in stagers if s.side.copied == kind] for kind in (True, False))
-    tiles = -(-schedule.product.sizes[3] // multiplier.a.depth_tile)
+    tiles = -(-matmul.product.sizes[3] // multiplier.a.depth_tile)
 
     def start_copies(tile: Expr) -> None:
         for stager in copied:
@@ -147,19 +149,13 @@ def emit(plan: KernelPlan, kernel: GpuKernel) -> None:
         start_copies(ZERO)
     for stager in fetched:
         stager.put(stager.fetch(ZERO), ZERO)
-    _store(plan, kernel, kernel.fold(0, tiles, [builder.constant(0, schedule.accumulator)] * multiplier.count, step))
-
-
-def _store(plan: KernelPlan, kernel: GpuKernel, sums: list[Value]) -> None:
-    schedule: Matmul = plan.schedule
-    op, last, (_, rows, columns, _) = plan.hero, plan.fusion.stages[-1], schedule.product.sizes
-    for row, vector, numbers in schedule.results(kernel.group, kernel.thread):
+    sums = kernel.fold(0, tiles, [builder.constant(0, matmul.accumulator)] * multiplier.count, step)
+    _, rows, columns, _ = matmul.product.sizes
+    for row, vector, numbers in matmul.results(kernel.group, kernel.thread):
         lanes = len(numbers)
         with kernel.within(row, rows) as row, kernel.within(vector, columns // lanes) as vector:
-            index = schedule.index(kernel.group, row, vector * lanes + lane(lanes))
-            value = elemental.convert(Value.join([sums[n] for n in numbers]), op.dtype)
-            if last.hero is op:
-                kernel.outputs[op].store(index, value)
-            else:
-                kernel.hold(op, partial(value.splat, lanes))
-                compute_and_store(kernel, stage_writes(last, reshape_index(index, op.dims, last.hero.dims))[0], lanes)
+            index = matmul.index(kernel.group, row, vector * lanes + lane(lanes))
+            write_results(kernel, fusion, index, Value.join([sums[n] for n in numbers]))
+
+
+EMITTER = Emitter("matmul", plan)

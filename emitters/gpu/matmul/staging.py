@@ -6,18 +6,18 @@ import math
 from collections.abc import Container, Iterator
 from dataclasses import dataclass, replace
 
-from emitters.gpu.indices import is_multiple, stride_along
+from emitters.gpu.indices import is_multiple
 from emitters.gpu.kernel import GpuKernel
 from emitters.gpu.target import ALIGNMENT, THREADS
-from emitters.gpu.thread_maps import below
 from emitters.heroes.nanokernel.product import Axes, Operand, Product, extent, spread
-from emitters.ir.accesses import trace
+from emitters.ir.accesses import stride_along, trace
+from emitters.ir.building import below
 from emitters.values import elemental
 from emitters.values.builder import INDEX, Value
 from emitters.values.indices import lane, split_by_lane
 from hlo.dtypes import DType
 from hlo.ir import Instruction, post_order
-from indexing.expr import Expr, Index, substitute, variable
+from indexing.expr import Expr, Index, of_atom, substitute, variable
 from indexing.reads import offset_in
 
 _VIEWS = ("transpose", "reshape", "slice", "broadcast")
@@ -94,7 +94,8 @@ def plan_side(
     depth_minor = True
     if loads and free:
         array, index = max(loads, key=lambda load: load[0].shape.size)
-        strides = [stride_along(offset_in(array.shape, index), axes[-1]) or math.inf for axes in (free, product.depth)]
+        offset = offset_in(array.shape, index)
+        strides = [stride_along(offset, of_atom(axes[-1])) or math.inf for axes in (free, product.depth)]
         depth_minor = strides[1] <= strides[0]
     minor = (product.depth if depth_minor else free)[-1]
     side = Side(product, operand, free, dtype, *tiles, depth_minor, math.gcd(ALIGNMENT // dtype.bytes, minor.high + 1))

@@ -3,48 +3,29 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 
 import numpy as np
 
 from emitters.heroes.fft.butterfly import butterfly, radices
-from emitters.heroes.fft.transfer import Side, Signals
-from emitters.heroes.solo import STACK_BYTES, live_results, sole_hero
+from emitters.heroes.fft.transfer import Signals, Terminal
+from emitters.heroes.solo import STACK_BYTES, index_along, live_results, sole_hero
+from emitters.ir.backend import Backend, Emitter
+from emitters.ir.building import allocate, below, counter, groups, workspace
 from emitters.ir.fusion import Fusion
-from emitters.ir.plan import Emitter, KernelPlan, Refusal
-from emitters.ir.target import Config
-from emitters.values.builder.memory import Memory
+from emitters.ir.plan import KernelPlan, Refusal
+from emitters.ir.schedule import Access, Primitive, Repeats, Storage
 from emitters.values.kernel import KernelBuilder
 from emitters.values.number import Number
+from emitters.values.site import Site
 from hlo import ops
 from hlo.dtypes import DType
 from hlo.fourier import roots_of_unity
 from hlo.ir import Instruction
 from indexing.expr import ZERO, Expr, constant
-from indexing.reads import delinearize
-from indexing.work import WorkDimensions
 
 
-@dataclass(frozen=True)
-class FftSchedule:
-    """Transforms of `points` complex points, in `runs` of `run` neighbours. A work group takes `lanes` of a run."""
-
-    points: int
-    runs: int
-    run: int
-    lanes: int
-
-    @property
-    def blocks(self) -> int:
-        return -(-self.run // self.lanes)
-
-    @property
-    def slots(self) -> int:
-        """A real signal's spectrum has one more point."""
-        return 2 * (self.points + 1)
-
-
-def plan(fusion: Fusion, config: Config) -> KernelPlan | Refusal:
+def plan(fusion: Fusion, backend: Backend) -> KernelPlan | Refusal:
+    """The signals lie in runs of neighbours, and a work group takes `lanes` of a run."""
     op = sole_hero(fusion, ("dft",), "a Fourier transform")
     if isinstance(op, Refusal):
         return op
@@ -52,34 +33,49 @@ def plan(fusion: Fusion, config: Config) -> KernelPlan | Refusal:
     length = max(dims[axis] for dims, axis in sides)
     points = length if len(op.operands) == len(op.shapes) else length // 2
     count = op.shape.size // op.dims[op["result_dimension"]]
-    lanes = min(config.lanes(op.dtype), STACK_BYTES // (4 * points * op.dtype.bytes))
+    lanes = min(backend.config.lanes(op.dtype), STACK_BYTES // (4 * points * op.dtype.bytes))
     run = count
     for dims, axis in sides:  # lanes stay within what is contiguous, and if possible within one dimension
         if (inner := math.prod(dims[axis + 1 :])) > 1:
             run = math.gcd(run, dims[-1] if dims[-1] % lanes == 0 or dims[-1] > 4 * lanes else inner)
-    schedule = FftSchedule(points, count // run, run, 1 << min(lanes, run).bit_length() - 1)
-    work = WorkDimensions(schedule.runs * schedule.blocks, points * points.bit_length(), (schedule.lanes,))
-    return KernelPlan(fusion, op, work, schedule, scratch_bytes=2 * schedule.slots * schedule.lanes * op.dtype.bytes)
+    lanes, live = 1 << min(lanes, run).bit_length() - 1, live_results(fusion)
+    number, block = counter("run", count // run), counter("block", -(-run // lanes))
+    # A real signal's spectrum has one more point.
+    halves = [workspace(name, op.dtype, 2 * (points + 1), lanes) for name in ("front", "back")]
+
+    def emit(kernel: KernelBuilder, site: Site) -> None:
+        first = site(number) * run + kernel.indices.clamped(site(block) * lanes, 0, run - lanes)
+        source = Terminal(kernel, op.operands, *sides[0], first, lanes)
+        target = Terminal(kernel, [live.get(n) for n in range(len(op.shapes))], *sides[1], first, lanes, op["divisor"])
+        front, back = (Signals(kernel, kernel.stored[half].memory, lanes) for half in halves)
+        _transform(kernel, op, points, source, target, front, back)
+
+    signal = counter("signal", lanes)
+    own, inside = number * run + block * lanes + signal, (below(block * lanes + signal, run),)
+    read, written = (index_along(dims, axis, own, counter("point", dims[axis])) for dims, axis in sides)
+    core = Primitive(
+        f"Stockham passes of radix {', '.join(map(str, radices(points))) or 1}",
+        emit, (signal, counter("point", length)),
+        [Access(operand, read, inside) for operand in op.operands],
+        [Access(result, written, inside) for result in live.values()],
+        cycles=2 * points * points.bit_length(),
+        repeats=Repeats.OVERLAP if run % lanes or op.dims[op["result_dimension"]] % lanes else Repeats.NEVER,
+    )  # fmt: skip
+    schedule = groups([number, block], *allocate(Storage.SCRATCH, halves, core))
+    return KernelPlan(fusion, op, schedule, "it is a Fourier transform")
 
 
-def emit(plan: KernelPlan, kernel: KernelBuilder) -> None:
-    schedule: FftSchedule = plan.schedule
-    op, live, lanes = plan.hero, live_results(plan.fusion), schedule.lanes
-    with kernel.work_groups(plan.work.groups, 2 * plan.work.items) as group:
-        run, block = delinearize(group, [schedule.runs, schedule.blocks])
-        first = run * schedule.run + kernel.indices.clamped(block * lanes, 0, schedule.run - lanes)  # the last overlaps
-        source = Side(kernel, op.operands, op.operands[0].dims, op["dimension"], first, lanes)
-        results = [live.get(number) for number in range(len(op.shapes))]
-        target = Side(kernel, results, op.dims, op["result_dimension"], first, lanes, op["divisor"])
-        _transform(kernel, op, schedule, source, target)
-
-
-def _transform(kernel: KernelBuilder, op: Instruction, schedule: FftSchedule, source: Side, target: Side) -> None:
+def _transform(
+    kernel: KernelBuilder,
+    op: Instruction,
+    points: int,
+    source: Terminal,
+    target: Terminal,
+    front: Signals,
+    back: Signals,
+) -> None:
     """The first and the last pass work on the arrays themselves where those have the signals side by side."""
-    points, lanes, is_complex = schedule.points, schedule.lanes, len(op.operands) == len(op.shapes)
-    front, back = (
-        Signals(kernel, Memory.on_stack(kernel.builder, op.dtype, schedule.slots * lanes), lanes) for _ in "ab"
-    )
+    is_complex = len(op.operands) == len(op.shapes)
     reads_directly = is_complex and not source.is_tiled
     writes_directly = is_complex and not target.is_tiled
     if not reads_directly:
@@ -101,8 +97,8 @@ def _transform(kernel: KernelBuilder, op: Instruction, schedule: FftSchedule, so
 def _pass(
     kernel: KernelBuilder,
     op: Instruction,
-    source: Side | Signals,
-    target: Side | Signals,
+    source: Terminal | Signals,
+    target: Terminal | Signals,
     radix: int,
     stride: int,
     left: int,
@@ -142,4 +138,4 @@ def _entry(kernel: KernelBuilder, table: Instruction, *index: Expr) -> Number:
     return Number(kernel.value(table, (*index, constant(part))) for part in (0, 1))
 
 
-EMITTER = Emitter("fft", plan, emit)
+EMITTER = Emitter("fft", plan)

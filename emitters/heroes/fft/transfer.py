@@ -41,7 +41,7 @@ class Signals:
 
 
 @dataclass(frozen=True)
-class Side:
+class Terminal:
     """The operands or the results, for the `lanes` signals from number `first` on. A dead result is None."""
 
     kernel: KernelBuilder

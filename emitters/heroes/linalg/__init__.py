@@ -3,25 +3,27 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 
 from emitters.heroes.linalg import cholesky, lu, solve
 from emitters.heroes.linalg.interleaved import interleaved
 from emitters.heroes.linalg.matrices import Matrices, Position, Workspace, part_count, working_type
-from emitters.heroes.solo import STACK_BYTES, live_results, share_of, sole_hero
+from emitters.heroes.solo import STACK_BYTES, live_results, sole_hero
+from emitters.ir.backend import Backend, Emitter
+from emitters.ir.building import allocate, below, counter, groups, share, workspace
 from emitters.ir.fusion import Fusion
-from emitters.ir.plan import Emitter, KernelPlan, Refusal
+from emitters.ir.plan import KernelPlan, Refusal
+from emitters.ir.schedule import Access, Primitive, Repeats, Schedule, Storage
 from emitters.ir.target import Config
 from emitters.values.indices import lane
 from emitters.values.kernel import KernelBuilder
+from emitters.values.site import Site
 from hlo.ir import Instruction
-from hlo.shape import Shape
-from indexing.expr import Expr
-from indexing.reads import delinearize
+from indexing.expr import ZERO, Expr
+from indexing.reads import delinearize, identity_index
 from indexing.rounding import round_up
-from indexing.work import WorkDimensions
 
 OPCODES = ("cholesky", "potrf", "getrf", "triangular_solve")
 
@@ -32,7 +34,7 @@ _STRIP_VECTORS = 4  # independent accumulators, to cover the latency of a multip
 
 
 @dataclass(frozen=True)
-class LinalgSchedule:
+class Tasks:
     """A task takes `side_by_side` matrices, and of a solve `columns` of the right-hand sides.
 
     `workspace` has the rows and columns that a task needs in memory, or is None if it is unrolled in registers.
@@ -56,87 +58,110 @@ class LinalgSchedule:
         return -(-self.batch // self.side_by_side), -(-sides // self.columns)
 
 
-def plan(fusion: Fusion, config: Config) -> KernelPlan | Refusal:
+def plan(fusion: Fusion, backend: Backend) -> KernelPlan | Refusal:
     op = sole_hero(fusion, OPCODES, "a factorisation or a triangular solve")
     if isinstance(op, Refusal):
         return op
-    schedule = _schedule(op, live_results(fusion), config)
-    tasks, order = math.prod(schedule.grid), op.operands[0].dims[-1]
-    groups, temporaries, scratch = tasks, list[Shape](), 0
-    if schedule.workspace:
-        scratch = part_count(op) * Shape(working_type(op), (*schedule.workspace, schedule.side_by_side)).bytes
-        if scratch > STACK_BYTES:
-            groups, scratch = min(tasks, config.threads), 0
-            temporaries = [Shape(working_type(op), (groups, *schedule.workspace, 1))] * part_count(op)
-        elif schedule.side_by_side > 1:
-            copied = sum(math.prod(operand.dims[-2:]) for operand in op.operands)
-            scratch += copied * schedule.side_by_side * working_type(op).bytes
-    lanes = schedule.side_by_side * schedule.lanes
-    work = WorkDimensions(groups, -(-op.shape.size * order // max(1, 2 * groups * lanes)), (lanes,))
-    return KernelPlan(fusion, op, work, schedule, temporaries=tuple(temporaries), scratch_bytes=scratch)
+    tasks, parts, dtype = _choose_tasks(op, live_results(fusion), backend.config), part_count(op), working_type(op)
+    count, task = tasks.side_by_side, counter("task", math.prod(tasks.grid))
+    rows = (*(tasks.workspace or (0, 0)), count)
+    shared = parts * math.prod(rows) * dtype.bytes > STACK_BYTES  # then each thread has a slot in the arena
+    group = counter("group", min(task.high + 1, backend.config.threads) if shared else task.high + 1)
+    arrays = [workspace("matrix", dtype, group.high + 1 if shared else 1, *rows) for _ in range(parts)]
+    sources = op.operands if tasks.workspace and count > 1 else ()
+    copies = [workspace("interleaved", dtype, 1, *source.dims[-2:], count) for source in sources]
+    number, strip = delinearize(task if shared else group, tasks.grid)
+
+    def emit(kernel: KernelBuilder, site: Site) -> None:
+        def held(arrays: Sequence[Instruction], slot: Expr = ZERO) -> Workspace:
+            return Workspace(tuple(kernel.stored[array] for array in arrays), slot)
+
+        own = held(arrays, site(group) if shared else ZERO) if tasks.workspace else None
+        operands = tuple(held(copies[first : first + parts]) for first in range(0, len(copies), parts))
+        _emit_task(kernel, tasks, own, operands, site(number), site(strip))
+
+    body: Schedule = (_primitive(tasks, emit, number, strip),)
+    if shared:
+        schedule = allocate(Storage.ARENA, arrays, *groups([group], *share(task, group, *body)))
+    else:
+        schedule = groups([group], *allocate(Storage.SCRATCH, [*arrays, *copies] if tasks.workspace else [], *body))
+    return KernelPlan(fusion, op, schedule, f"it is a {op.opcode}")
 
 
-def _schedule(op: Instruction, results: Mapping[int, Instruction], config: Config) -> LinalgSchedule:
+def _primitive(tasks: Tasks, emit: Callable[[KernelBuilder, Site], None], number: Expr, strip: Expr) -> Primitive:
+    op, count, order = tasks.op, tasks.side_by_side, tasks.op.operands[0].dims[-1]
+    matrix, solves = counter("matrix", count), op.opcode == "triangular_solve"
+    batch, inside = delinearize(number * count + matrix, op.dims[:-2]), [below(number * count + matrix, tasks.batch)]
+    tile, own = identity_index(op.dims[-2:], "e"), list(identity_index(op.dims[-2:], "e"))
+    if solves:
+        side = int(op["left_side"])
+        tile = (tile[1 - side], counter("side", tasks.columns))
+        own[side] = strip * tasks.columns + tile[1]
+        inside.append(below(own[side], solve.right_hand_sides(op)))
+
+    def access(value: Instruction, is_strip: bool) -> Access:
+        within = own if is_strip else identity_index(value.dims[len(batch) :], "e")
+        return Access(value, (*batch, *within), tuple(inside))
+
+    reads = [access(operand, solves and n >= part_count(op)) for n, operand in enumerate(op.operands)]
+    steps = count * math.prod(each.high + 1 for each in tile) * order / (count * tasks.lanes)
+    name = f"{op.opcode} {'in loops' if tasks.workspace else 'in registers'}" + ", a matrix in each lane" * (count > 1)
+    exact = not (tasks.workspace or tasks.batch % count or (solves and solve.right_hand_sides(op) % tasks.columns))
+    return Primitive(
+        name, emit, (matrix, *tile), reads, [access(result, solves) for result in tasks.results.values()],
+        steps * (part_count(op) ** 2 + tasks.lanes * count / order), Repeats.NEVER if exact else Repeats.OVERLAP,
+    )  # fmt: skip
+
+
+def _choose_tasks(op: Instruction, results: Mapping[int, Instruction], config: Config) -> Tasks:
     lanes, (height, width) = config.lanes(working_type(op)), op.dims[-2:]
     solves, order = op.opcode == "triangular_solve", op.operands[0].dims[-1]
     sides, fills_lanes = max(1, solve.right_hand_sides(op)) if solves else 1, math.prod(op.dims[:-2]) >= lanes
     most = lanes * _STRIP_VECTORS // part_count(op) if lanes > 1 else 1
     if max(height, width) <= _TINY and (not solves or fills_lanes):
-        return LinalgSchedule(op, results, lanes if fills_lanes else 1, columns=sides)
+        return Tasks(op, results, lanes if fills_lanes else 1, columns=sides)
     if op.opcode == "getrf":
-        return LinalgSchedule(op, results, lanes=lanes, workspace=(height, round_up(width, lanes)))
+        return Tasks(op, results, lanes=lanes, workspace=(height, round_up(width, lanes)))
     fits = order * order * lanes * part_count(op) * working_type(op).bytes <= _MOST_INTERLEAVED_BYTES
     if fills_lanes and lanes > 1 and fits and (sides == 1 or 2 * sides <= lanes):
         strip = 1 if solves else _STRIP_VECTORS
-        return LinalgSchedule(op, results, lanes, sides, strip, (order, 1 if solves else round_up(order, strip)))
+        return Tasks(op, results, lanes, sides, strip, (order, 1 if solves else round_up(order, strip)))
     if order <= _SMALL:
-        return LinalgSchedule(op, results, columns=min(sides, lanes), lanes=min(sides, lanes))
+        return Tasks(op, results, columns=min(sides, lanes), lanes=min(sides, lanes))
     if not solves:
         strip = min(most, round_up(order, lanes))
-        return LinalgSchedule(op, results, lanes=strip, workspace=(order, round_up(order, strip)))
+        return Tasks(op, results, lanes=strip, workspace=(order, round_up(order, strip)))
     if sides == 1 or lanes == 1 or 2 * sides < lanes:
-        return LinalgSchedule(op, results, lanes=min(lanes, _SMALL), workspace=(1, order))
+        return Tasks(op, results, lanes=min(lanes, _SMALL), workspace=(1, order))
     strip = min(sides, most)
-    return LinalgSchedule(op, results, columns=strip, lanes=strip, workspace=(order, round_up(strip, lanes)))
+    return Tasks(op, results, columns=strip, lanes=strip, workspace=(order, round_up(strip, lanes)))
 
 
-def emit(plan: KernelPlan, kernel: KernelBuilder) -> None:
-    schedule: LinalgSchedule = plan.schedule
-    op, groups, count = schedule.op, plan.work.groups, schedule.side_by_side
-    cycles = 2 * plan.work.items * part_count(op) ** 2 + op.shape.size / groups
-    with kernel.work_groups(groups, cycles) as group:
-        workspace = _workspace(kernel, schedule, group)
-        with share_of(kernel, group, groups, math.prod(schedule.grid)) as task:
-            number, strip = delinearize(task, schedule.grid)
-            first = kernel.indices.clamped(number * count, 0, schedule.batch - count)  # the last task overlaps
+def _emit_task(
+    kernel: KernelBuilder, tasks: Tasks, own: Workspace | None, copies: tuple[Workspace, ...], number: Expr, strip: Expr
+) -> None:
+    op, count = tasks.op, tasks.side_by_side
+    first = kernel.indices.clamped(number * count, 0, tasks.batch - count)
 
-            def matrices(step: Position) -> Matrices:
-                return Matrices(kernel, op, schedule.results, delinearize(first + step, op.dims[:-2]))
+    def matrices(step: Position) -> Matrices:
+        return Matrices(kernel, op, tasks.results, delinearize(first + step, op.dims[:-2]))
 
-            together = matrices(lane(count))
-            with interleaved(together, matrices, count) if workspace and count > 1 else nullcontext(together) as view:
-                if op.opcode == "triangular_solve":
-                    _solve(schedule, solve.System(view), workspace, strip)
-                elif workspace:
-                    (lu.in_loops if op.opcode == "getrf" else cholesky.in_loops)(view, workspace, schedule.lanes)
-                else:
-                    (lu.unrolled if op.opcode == "getrf" else cholesky.unrolled)(view)
+    together = matrices(lane(count))
+    with interleaved(together, matrices, copies, count) if copies else nullcontext(together) as view:
+        if op.opcode == "triangular_solve":
+            _solve(tasks, solve.System(view), own, strip)
+        elif own:
+            (lu.in_loops if op.opcode == "getrf" else cholesky.in_loops)(view, own, tasks.lanes)
+        else:
+            (lu.unrolled if op.opcode == "getrf" else cholesky.unrolled)(view)
 
 
-def _workspace(kernel: KernelBuilder, schedule: LinalgSchedule, group: Expr) -> Workspace | None:
-    if schedule.workspace is None:
-        return None
-    if kernel.temporaries:
-        return Workspace(tuple(kernel.temporaries), group)
-    return Workspace.on_stack(kernel, schedule.op, schedule.workspace, schedule.side_by_side)
-
-
-def _solve(schedule: LinalgSchedule, system: solve.System, workspace: Workspace | None, strip: Expr) -> None:
-    kernel, columns, lanes = system.matrices.kernel, schedule.columns, schedule.lanes
-    first = kernel.indices.clamped(strip * columns, 0, solve.right_hand_sides(schedule.op) - columns)
+def _solve(tasks: Tasks, system: solve.System, workspace: Workspace | None, strip: Expr) -> None:
+    kernel, columns, lanes = system.matrices.kernel, tasks.columns, tasks.lanes
+    first = kernel.indices.clamped(strip * columns, 0, solve.right_hand_sides(tasks.op) - columns)
     if workspace is None:
         solve.unrolled(system, [first + start + lane(lanes) for start in range(0, columns, lanes)])
-    elif schedule.side_by_side > 1:
+    elif tasks.side_by_side > 1:
         with kernel.loop(0, columns) as column:
             solve.across_columns(system, workspace, column, 1)
     elif columns == 1:
@@ -145,4 +170,4 @@ def _solve(schedule: LinalgSchedule, system: solve.System, workspace: Workspace 
         solve.across_columns(system, workspace, first, lanes)
 
 
-EMITTER = Emitter("linalg", plan, emit)
+EMITTER = Emitter("linalg", plan)

@@ -30,11 +30,12 @@ class Interleaved(Matrices):
 
 
 @contextmanager
-def interleaved(together: Matrices, one: Callable[[int], Matrices], lanes: int) -> Iterator[Interleaved]:
+def interleaved(
+    together: Matrices, one: Callable[[int], Matrices], copies: tuple[Workspace, ...], lanes: int
+) -> Iterator[Interleaved]:
     """Read the matrices that `together` has in its lanes, and write them at the end. `one` gives a single of them."""
     kernel, op = together.kernel, together.op
     sources = op.operands[:: part_count(op)]
-    copies = tuple(Workspace.on_stack(kernel, op, source.dims[-2:], lanes) for source in sources)
     for number, (source, copy) in enumerate(zip(sources, copies, strict=True)):
         with _tiles(together, source, lanes) as (place, width):
             rows = [one(k).load(number, *place(lane(width))) for k in range(lanes)]

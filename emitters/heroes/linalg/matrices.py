@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from emitters.values import elemental
 from emitters.values.buffer import Buffer
@@ -13,7 +13,6 @@ from emitters.values.kernel import KernelBuilder
 from emitters.values.number import Number
 from hlo.dtypes import F32, F64, DType
 from hlo.ir import Instruction
-from hlo.shape import Shape
 from indexing.expr import ZERO, Expr, Index
 
 Position = Expr | int
@@ -71,19 +70,13 @@ class Workspace:
     buffers: tuple[Buffer, ...]
     slot: Expr = ZERO
 
-    @staticmethod
-    def on_stack(kernel: KernelBuilder, op: Instruction, dims: Sequence[int], lanes: int = 1) -> Workspace:
-        shape = Shape(working_type(op), (1, *dims, lanes))
-        return Workspace(tuple(kernel.scratch(shape) for _ in range(part_count(op))))
-
     @property
     def columns(self) -> int:
         return self.buffers[0].shape.dims[2]
 
     def load(self, row: Position, column: Position) -> Number:
         index = self._index(row, column)
-        # A new Buffer remembers no earlier load.
-        return Number(replace(buffer).load(index) for buffer in self.buffers).splat(lanes_of(index))
+        return Number(buffer.load(index) for buffer in self.buffers).splat(lanes_of(index))
 
     def store(self, row: Position, column: Position, number: Number) -> None:
         for buffer, part in zip(self.buffers, number.parts, strict=True):

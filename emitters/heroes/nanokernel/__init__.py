@@ -5,14 +5,14 @@ from __future__ import annotations
 import math
 
 from emitters.heroes.nanokernel import streaming
-from emitters.heroes.nanokernel.attention import emit_attention, plan_attention
-from emitters.heroes.nanokernel.gemm import emit_gemm, plan_gemm
+from emitters.heroes.nanokernel.attention import plan_attention
+from emitters.heroes.nanokernel.gemm import plan_gemm
 from emitters.heroes.nanokernel.product import accumulator_of
-from emitters.heroes.nanokernel.streaming import Streaming, emit_streaming, plan_streaming
+from emitters.heroes.nanokernel.streaming import choose_streaming, plan_streaming
+from emitters.ir.backend import Backend, Emitter
 from emitters.ir.fusion import Fusion
-from emitters.ir.plan import Emitter, KernelPlan, Refusal
-from emitters.ir.target import Config, Variant
-from emitters.values.kernel import KernelBuilder
+from emitters.ir.plan import KernelPlan, Refusal
+from emitters.ir.target import Variant
 from hlo.ir import Instruction
 from indexing.reads import range_sizes
 
@@ -79,24 +79,19 @@ def stores_operand(op: Instruction, number: int) -> bool:
     return op.opcode == "dot" and number == 0 and not is_streamed
 
 
-def plan(fusion: Fusion, config: Config) -> KernelPlan | Refusal:
+def plan(fusion: Fusion, backend: Backend) -> KernelPlan | Refusal:
     hero = fusion.stages[0].hero
     if not claims(hero) or len(fusion.stages) > 2:
         return Refusal(f"{hero.name} is not a product that is large enough")
-    if config.variant == Variant.SCALAR:
+    if backend.config.variant == Variant.SCALAR:
         return Refusal("nanokernels are vector code")
     if hero.opcode == "attention":
-        return plan_attention(fusion, config)
-    return plan_streaming(fusion, config) or plan_gemm(fusion, config)
+        return KernelPlan(fusion, hero, plan_attention(fusion, backend), "its scores need never be stored")
+    if skinny := choose_streaming(fusion, backend.config):
+        return KernelPlan(
+            fusion, hero, plan_streaming(fusion, skinny), f"{hero.name} has few rows, and a wide B to stream"
+        )
+    return KernelPlan(fusion, hero, plan_gemm(fusion, backend), f"{hero.name} has enough reuse for register blocks")
 
 
-def emit(plan: KernelPlan, kernel: KernelBuilder) -> None:
-    if plan.hero.opcode == "attention":
-        emit_attention(plan, kernel)
-    elif isinstance(plan.schedule, Streaming):
-        emit_streaming(plan, kernel)
-    else:
-        emit_gemm(plan, kernel)
-
-
-EMITTER = Emitter("nanokernel", plan, emit)
+EMITTER = Emitter("nanokernel", plan)

@@ -8,35 +8,35 @@ The weights are scaled by a power of two to add up to less than one, so the sums
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
 
-from emitters.cpu.nest import Nest
 from emitters.heroes.nanokernel import isa
 from emitters.heroes.nanokernel.brgemm import Arguments, Brgemm, Loop
-from emitters.heroes.nanokernel.epilogue import assume_in_step, write_results
-from emitters.heroes.nanokernel.gemm import share
+from emitters.heroes.nanokernel.epilogue import assume_in_step, epilogue_accesses, write_results
 from emitters.heroes.nanokernel.isa import Block
 from emitters.heroes.nanokernel.layout import a_places
-from emitters.heroes.nanokernel.operands import Place, emit_temporaries, plan_temporary, runs, source_of
+from emitters.heroes.nanokernel.operands import Place, runs, source_of
 from emitters.heroes.nanokernel.packing import CHUNK, Packer, window_start
 from emitters.heroes.nanokernel.product import Operand, Product, dot_product, extent
 from emitters.ir.accesses import trace
+from emitters.ir.backend import Backend
+from emitters.ir.building import allocate, below, counter, groups, in_turn, loop, share, share_bounds, workspace
 from emitters.ir.fusion import Fusion
-from emitters.ir.plan import KernelPlan
-from emitters.ir.target import Config
+from emitters.ir.schedule import Access, Primitive, Repeats, Role, Schedule, Storage
 from emitters.values import elemental
 from emitters.values.buffer import Buffer
 from emitters.values.builder import Value
 from emitters.values.elemental.bits import as_unsigned, format_of
 from emitters.values.indices import lane
 from emitters.values.kernel import KernelBuilder
+from emitters.values.site import Site
 from hlo import ops
 from hlo.dtypes import F32, F64, PRED
 from hlo.ir import Computation, Instruction, copied
-from hlo.shape import Shape
 from indexing.expr import ZERO, Expr, Index, Variable, constant, of_atom, substitute, variable_atom, variables_of
 from indexing.reads import delinearize, offset_in
-from indexing.work import WorkDimensions
 
 MOST_FEATURES = 512  # of a key or a value: one panel's scratch then fits the stack
 _LONG_AXIS = 32  # queries that fill panels by themselves
@@ -86,7 +86,7 @@ def products_of(op: Instruction) -> Products | None:
 
 
 @dataclass(frozen=True)
-class Side:
+class Factor:
     """One of the two products, with where its A lies."""
 
     product: Product
@@ -106,9 +106,8 @@ class Attention:
     """
 
     scores: Instruction
-    scoring: Side
-    mixing: Side
-    nests: tuple[Nest, ...]
+    scoring: Factor
+    mixing: Factor
     keys: int
     column_blocks: int
     transposes_queries: bool
@@ -123,17 +122,17 @@ class Attention:
     def panels(self) -> int:
         return -(-self.mixing.product.sizes[2] // self.block.columns)
 
-    @property
-    def scratch(self) -> list[Shape]:
+    @cached_property
+    def scratch(self) -> list[Instruction]:
         """Packed queries, the weighted sums, the maximum and the total of each query, and a block of scores."""
         dtype, width, panels = self.block.multiplier.b, self.block.columns, -(-self.panels // self.column_blocks)
         features, mixing = self.scoring.product.sizes[3], self.mixing
         return [
-            Shape(dtype, (panels, features + -features % CHUNK, width)),
-            Shape(dtype, (panels, mixing.tiles * mixing.brgemm.block.rows, width)),
-            Shape(dtype, (panels, 2, width)),
+            workspace("queries", dtype, panels, features + -features % CHUNK, width),
+            workspace("sums", dtype, panels, mixing.tiles * mixing.brgemm.block.rows, width),
+            workspace("statistics", dtype, panels, 2, width),
             # The last tile starts early, and a square ends late.
-            Shape(dtype, (self.block.rows + self.keys + CHUNK, width)),
+            workspace("scores", dtype, self.block.rows + self.keys + CHUNK, width),
         ]
 
 
@@ -155,8 +154,8 @@ def expanded(op: Instruction) -> Computation:
     return Computation(body.name, body.parameters, (result,))
 
 
-def plan_attention(fusion: Fusion, config: Config) -> KernelPlan:
-    hero = fusion.stages[0].hero
+def plan_attention(fusion: Fusion, backend: Backend) -> Schedule:
+    hero, config = fusion.stages[0].hero, backend.config
     found = products_of(hero)
     assert found is not None
     dtype = F64 if F64 in (hero.dtype, found.scores.dtype) else F32
@@ -168,10 +167,10 @@ def plan_attention(fusion: Fusion, config: Config) -> KernelPlan:
         _, rows, columns, depth = product.sizes
         return batches * -(-rows // block.rows) * -(-columns // block.columns) * depth * block.cycles
 
-    def side(product: Product, block: Block) -> Side:
+    def side(product: Product, block: Block) -> Factor:
         places = (each for each in a_places(product, multiplier, fusion, config) if len(each.loops) == 1)
         place = min(places, key=lambda each: each.cost(cycles(product, block)))
-        return Side(product, place.place, Brgemm(block, (Loop(*place.loops[0], block.columns),)))
+        return Factor(product, place.place, Brgemm(block, (Loop(*place.loops[0], block.columns),)))
 
     pairs = zip(*(isa.blocks(multiplier, product.sizes[1], queries, config) for product in products), strict=True)
     blocks = min(pairs, key=lambda pair: sum(map(cycles, products, pair)))
@@ -183,21 +182,53 @@ def plan_attention(fusion: Fusion, config: Config) -> KernelPlan:
         together = 1
     key_blocks = max(1, round(keys / _BLOCK_KEYS))
     source = source_of(scoring.product.b, fusion).offset
-    schedule = Attention(
+    chosen = Attention(
         found.scores, scoring, mixing,
-        nests=tuple(plan_temporary(s.a.array, fusion, config) for s in (scoring, mixing) if s.a.staged),
         keys=-(-keys // (key_blocks * block.rows)) * block.rows,
         column_blocks=-(-panels // together),
         transposes_queries=bool(source and runs(source, scoring.product.depth) == [(features, 1)]),
         squares=_runs_along_keys(mixing.product, found.scores, fusion),
         cycles=sum(map(cycles, products, blocks)) + _SOFTMAX_CYCLES * batches * keys * queries / block.lanes,
     )  # fmt: skip
-    return KernelPlan(
-        fusion, hero, WorkDimensions(batches * schedule.column_blocks, together, (schedule.keys, block.columns)),
-        schedule,
-        temporaries=tuple(nest.writes[0].value.shape for nest in schedule.nests),
-        scratch_bytes=sum(shape.bytes for shape in schedule.scratch),
-    )  # fmt: skip
+    staged = [each.a.array for each in (scoring, mixing) if each.a.staged]
+    phases = [*(backend.fill(fusion, value, value) for value in staged), _loops(fusion, chosen)]
+    return allocate(Storage.ARENA, staged, *in_turn(*phases))
+
+
+def _loops(fusion: Fusion, chosen: Attention) -> Schedule:
+    scoring, mixing, block = chosen.scoring.product, chosen.mixing.product, chosen.block
+    (batches, features, queries, keys), width = mixing.sizes, min(block.columns, mixing.sizes[2])
+    batch, column_block = counter("batch", batches), counter("column_block", chosen.column_blocks)
+    key_block, panel = counter("key_block", -(-keys // chosen.keys)), counter("panel", chosen.panels)
+    panels, first = share_bounds(panel, column_block), key_block * chosen.keys
+
+    def step(method: Callable[[_WorkGroup], None]) -> Callable[[KernelBuilder, Site], None]:
+        return lambda kernel, site: method(
+            _WorkGroup(kernel, fusion, chosen, *site.each((batch, *panels, panel, first)))
+        )
+
+    key, query, feature = counter("key", chosen.keys), counter("query", width), counter("feature", features)
+    column, depth = panel * block.columns + query, counter("depth", scoring.sizes[3])
+    cycles = chosen.cycles / (batches * chosen.panels * (key_block.high + 1))
+    values, logits = mixing.reads(batch, feature, column, first + key)
+    loads = trace([(logits.array, logits.index, None)], {chosen.scores, *fusion.inputs}).loads
+    masks = [Access(array, index, logits.where) for array, index in loads if array is not chosen.scores]
+    meeting = scoring.reads(batch, first + key, column, depth)
+    online = (
+        Primitive(f"score {chosen.keys} keys by nanokernels", step(_WorkGroup.score), (key, query), meeting),
+        Primitive("update the online softmax", step(_WorkGroup.softmax), (), masks),
+        Primitive("add the weighted values by nanokernels", step(_WorkGroup.mix), (), [values], cycles=cycles),
+    )
+    index = substitute(mixing.result, mixing.point(batch, feature, column))
+    accesses = epilogue_accesses(fusion, index, (below(column, queries),))
+    repeats = Repeats.OVERLAP if queries % width else Repeats.NEVER
+    finish = Primitive("divide by the totals", step(_WorkGroup.finish), (feature, query), *accesses, repeats=repeats)
+    body = (
+        Primitive("pack the queries, and clear the sums", step(_WorkGroup.start)),
+        *loop(Role.SERIAL, key_block, *share(panel, column_block, *online)),
+        *share(panel, column_block, finish),
+    )
+    return groups([batch, column_block], *allocate(Storage.SCRATCH, chosen.scratch, *body))
 
 
 def _runs_along_keys(mixing: Product, scores: Instruction, fusion: Fusion) -> bool:
@@ -205,19 +236,6 @@ def _runs_along_keys(mixing: Product, scores: Instruction, fusion: Fusion) -> bo
     loads = trace([(logits.array, logits.index, None)], {scores, *fusion.inputs}).loads
     offsets = [offset_in(fusion.stored_shape(array), index) for array, index in loads if array is not scores]
     return any(o.coefficient(mixing.depth[0]) == 1 and o.coefficient(mixing.columns[-1]) > 1 for o in offsets)
-
-
-def emit_attention(plan: KernelPlan, kernel: KernelBuilder) -> None:
-    schedule: Attention = plan.schedule
-    emit_temporaries(kernel, schedule.nests, iter(kernel.temporaries))
-    with kernel.work_groups(plan.work.groups, schedule.cycles / plan.work.groups) as group:
-        batch, column_block = delinearize(group, (schedule.mixing.product.sizes[0], schedule.column_blocks))
-        _WorkGroup(kernel, plan, batch).emit(column_block)
-
-
-def _reload(buffer: Buffer, index: Index) -> Value:
-    """A buffer remembers what it has loaded, so one that changes is read through a fresh copy."""
-    return replace(buffer).load(index)
 
 
 def _power_below_reciprocal(total: Value) -> Value:
@@ -228,23 +246,39 @@ def _power_below_reciprocal(total: Value) -> Value:
 
 
 class _WorkGroup:
-    def __init__(self, kernel: KernelBuilder, plan: KernelPlan, batch: Expr) -> None:
-        schedule: Attention = plan.schedule
-        self.kernel, self.fusion, self.schedule, self.batch = kernel, plan.fusion, schedule, batch
-        self.queries, self.sums, self.statistics, self.scores = map(kernel.scratch, schedule.scratch)
-        self.block, self.mixing = schedule.block, schedule.mixing.product
+    """One leaf of the loops: at `panel`, among a group's from `start` to `stop`, and at the keys from `first`."""
+
+    def __init__(
+        self, kernel: KernelBuilder, fusion: Fusion, chosen: Attention, batch: Expr, start: Expr, stop: Expr, *at: Expr
+    ) -> None:
+        self.kernel, self.fusion, self.chosen, self.batch = kernel, fusion, chosen, batch
+        self.panels, (self.panel, self.first) = (start, stop), at
+        self.queries, self.sums, self.statistics, self.scores = (kernel.stored[array] for array in chosen.scratch)
+        self.block, self.mixing = chosen.block, chosen.mixing.product
         self.width = min(self.block.columns, self.mixing.sizes[2])
         self.lanes = lane(self.block.columns)
 
-    def emit(self, column_block: Expr) -> None:
-        kernel, schedule, block = self.kernel, self.schedule, self.block
-        panels, every = share(column_block, schedule.column_blocks, schedule.panels), range(schedule.panels)
-        keys, features = self.mixing.sizes[3], schedule.scoring.product.sizes[3]
+    @property
+    def slot(self) -> Expr:
+        return self.kernel.indices.clamped(self.panel - self.panels[0], 0, self.sums.shape.dims[0] - 1)
+
+    @property
+    def count(self) -> Expr:
+        """The keys in this block."""
+        return self.kernel.indices.clamped(self.mixing.sizes[3] - self.first, 1, self.chosen.keys)
+
+    @property
+    def left(self) -> Expr:
+        return window_start(self.kernel, self.panel, self.block.columns, self.mixing.sizes[2])
+
+    def start(self) -> None:
+        kernel, chosen, block, panels = self.kernel, self.chosen, self.block, self.panels
+        features = chosen.scoring.product.sizes[3]
 
         def place(panel: Expr, step: Expr) -> Expr:
             return offset_in(self.queries.shape, (panel - panels[0], step, ZERO))
 
-        packer = Packer(kernel, schedule.scoring.product, block, schedule.transposes_queries)
+        packer = Packer(kernel, chosen.scoring.product, block, chosen.transposes_queries)
         packer.pack(self.batch, panels, ZERO, constant(features), self.queries.memory, place)
         slots = range(self.sums.shape.dims[0])
         with kernel.loop(0, len(slots)) as slot:
@@ -252,17 +286,10 @@ class _WorkGroup:
                 self.statistics.store((slot, constant(row), self.lanes), self._constant(start))
             with kernel.loop(0, self.sums.shape.dims[1]) as feature:
                 self.sums.store((slot, feature, self.lanes), self._constant(0))
-        with kernel.loop(0, -(-keys // schedule.keys)) as number, kernel.loop(*panels, every) as panel:
-            first, slot = number * schedule.keys, kernel.indices.clamped(panel - panels[0], 0, slots[-1])
-            count = kernel.indices.clamped(keys - first, 1, schedule.keys)
-            self._score(slot, first, count)
-            self._softmax(slot, self._left(panel), first, count)
-            self._mix(slot, first, count)
-        with kernel.loop(*panels, every) as panel:
-            self._finish(kernel.indices.clamped(panel - panels[0], 0, slots[-1]), self._left(panel))
 
-    def _score(self, slot: Expr, first: Expr, count: Expr) -> None:
-        kernel, side, rows = self.kernel, self.schedule.scoring, self.block.rows
+    def score(self) -> None:
+        slot, first, count = self.slot, self.first, self.count
+        kernel, side, rows = self.kernel, self.chosen.scoring, self.block.rows
         _, keys, _, features = side.product.sizes
         with kernel.loop(0, (count + rows - 1) // rows) as tile:
             top = kernel.indices.clamped(first + tile * rows, 0, keys - rows)
@@ -270,8 +297,9 @@ class _WorkGroup:
             b, c = offset_in(self.queries.shape, (slot, ZERO, ZERO)), (top - first + rows) * self.block.columns
             self._call(side, offsets, (self.queries, b), (self.scores, c), constant(features), resume=False)
 
-    def _mix(self, slot: Expr, first: Expr, count: Expr) -> None:
-        kernel, side = self.kernel, self.schedule.mixing
+    def mix(self) -> None:
+        slot, first, count = self.slot, self.first, self.count
+        kernel, side = self.kernel, self.chosen.mixing
         rows = side.brgemm.block.rows
         with kernel.loop(0, side.tiles) as tile:
             top = window_start(kernel, tile, rows, self.mixing.sizes[1])
@@ -282,16 +310,17 @@ class _WorkGroup:
             self._call(side, offsets, (self.scores, b), (self.sums, c), count, resume=True)
 
     def _call(
-        self, side: Side, rows: list[Expr], b: tuple[Buffer, Expr], c: tuple[Buffer, Expr], trips: Expr, resume: bool
+        self, side: Factor, rows: list[Expr], b: tuple[Buffer, Expr], c: tuple[Buffer, Expr], trips: Expr, resume: bool
     ) -> None:
         value, builder = self.kernel.indices.value, self.kernel.builder
         memories = self.kernel.stored[side.a.array].memory, b[0].memory, c[0].memory
         scalars = value(b[1]), value(c[1]), value(trips), builder.constant(resume, PRED)
         side.brgemm.call(builder, Arguments(*memories, *scalars, [value(row) for row in rows]))
 
-    def _softmax(self, slot: Expr, left: Expr, first: Expr, count: Expr) -> None:
+    def softmax(self) -> None:
         """Turn the block's scores into weights, and rescale what the blocks before it have added up."""
-        kernel, scores, margin, squares = self.kernel, self.scores, self.block.rows, self.schedule.squares
+        slot, left, first, count = self.slot, self.left, self.first, self.count
+        kernel, scores, margin, squares = self.kernel, self.scores, self.block.rows, self.chosen.squares
         if squares:
             side = min(CHUNK, self.block.lanes)
             down, across = delinearize(lane(side * side), (side, side))
@@ -310,21 +339,21 @@ class _WorkGroup:
             return [logits.max(maximum[0])]  # this passes over a NaN, which reaches the total through its weight
 
         places = [(slot, constant(row), self.lanes) for row in range(2)]
-        before = _reload(self.statistics, places[0])
+        before = self.statistics.load(places[0])
         (maximum,) = kernel.fold(0, count, [before], raise_maximum)
         shift = maximum.eq(-math.inf).select(0, maximum)  # every key so far may be masked
 
         total = self._weigh(count, shift)
         factor = elemental.apply("exp", [before - shift])
-        earlier = _reload(self.statistics, places[1])
+        earlier = self.statistics.load(places[1])
         total = earlier * factor + total
         self.statistics.store_all(zip(places, (maximum, total), strict=True))
         scale = _power_below_reciprocal(total)
         factor = factor * (scale / _power_below_reciprocal(earlier))
         with kernel.loop(0, count) as key:
-            scores.store((margin + key, self.lanes), _reload(scores, (margin + key, self.lanes)) * scale)
+            scores.store((margin + key, self.lanes), scores.load((margin + key, self.lanes)) * scale)
         with kernel.loop(0, self.sums.shape.dims[1]) as feature:
-            self.sums.store((slot, feature, self.lanes), _reload(self.sums, (slot, feature, self.lanes)) * factor)
+            self.sums.store((slot, feature, self.lanes), self.sums.load((slot, feature, self.lanes)) * factor)
 
     def _weigh(self, count: Expr, shift: Value) -> Value:
         """The sum of the weights. Several keys go at once, since one exponential is a long chain of latencies."""
@@ -344,15 +373,16 @@ class _WorkGroup:
         return kernel.fold(0, (count + together - 1) // together, [self._constant(0)], step)[0]
 
     def _logits(self, key: Expr, column: Expr, scores: Value) -> Value:
-        kernel, dot, logits = self.kernel, self.schedule.scores, self.mixing.b
+        kernel, dot, logits = self.kernel, self.chosen.scores, self.mixing.b
         index: Index = substitute(logits.index, self.mixing.point(self.batch, column=column, depth=key))
         assume_in_step(kernel, self.fusion, dot, elemental.convert(scores, dot.dtype), [logits.array], index)
         return kernel.value(logits.array, index).splat(scores.lanes)
 
-    def _finish(self, slot: Expr, left: Expr) -> None:
-        kernel, side, lanes = self.kernel, self.schedule.mixing, lane(self.width)
+    def finish(self) -> None:
+        slot, left = self.slot, self.left
+        kernel, side, lanes = self.kernel, self.chosen.mixing, lane(self.width)
         rows, features = side.brgemm.block.rows, self.mixing.sizes[1]
-        total = _reload(self.statistics, (slot, constant(1), lanes))
+        total = self.statistics.load((slot, constant(1), lanes))
         scale = 1.0 / (total * _power_below_reciprocal(total))
         with kernel.loop(0, side.tiles) as tile:
             top = window_start(kernel, tile, rows, features)
@@ -361,9 +391,6 @@ class _WorkGroup:
                 sums = self.sums.memory.load(kernel.indices.value(at), self.width)
                 index = substitute(self.mixing.result, self.mixing.point(self.batch, feature, left + lanes))
                 write_results(kernel, self.fusion, index, sums * scale)
-
-    def _left(self, panel: Expr) -> Expr:
-        return window_start(self.kernel, panel, self.block.columns, self.mixing.sizes[2])
 
     def _constant(self, number: float) -> Value:
         return self.kernel.builder.constant(number, self.block.multiplier.b, self.block.columns)

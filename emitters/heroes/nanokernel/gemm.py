@@ -11,31 +11,31 @@ for each work group: a part of the depth, a batch, a block of panels and a block
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from emitters.cpu.nest import Nest
-from emitters.cpu.overlap.staging import prefetch_next, transferring
+from emitters.heroes.nanokernel import brgemm
 from emitters.heroes.nanokernel.blocking import SERIAL_CYCLES, Blocking, choose_blocking
-from emitters.heroes.nanokernel.brgemm import Arguments, Brgemm, Loop
+from emitters.heroes.nanokernel.brgemm import Arguments, Brgemm
 from emitters.heroes.nanokernel.epilogue import Epilogue
 from emitters.heroes.nanokernel.layout import Layout, choose_layout
-from emitters.heroes.nanokernel.operands import emit_temporaries, plan_temporary, runs
+from emitters.heroes.nanokernel.operands import runs
 from emitters.heroes.nanokernel.packing import CHUNK, Packer, Span, window_start
 from emitters.heroes.nanokernel.transfers import packing_transfers
+from emitters.ir.backend import Backend
+from emitters.ir.building import allocate, counter, groups, in_turn, loops, share, share_bounds, where, workspace
 from emitters.ir.fusion import Fusion
-from emitters.ir.plan import KernelPlan
-from emitters.ir.target import Config
+from emitters.ir.schedule import Fetch, Loop, Node, Primitive, Role, Schedule, Storage
+from emitters.ir.target import CACHE_LINE, Config
 from emitters.ir.windows import Transfers
-from emitters.values.builder.memory import CACHE_LINE, Memory
-from emitters.values.indices import lane
+from emitters.values.builder import Value
 from emitters.values.kernel import KernelBuilder
+from emitters.values.site import Site
 from hlo import ops
 from hlo.dtypes import S32
-from hlo.ir import Instruction
 from hlo.shape import Shape
-from indexing.expr import ZERO, Expr, constant, linear_sum
-from indexing.reads import delinearize
-from indexing.work import WorkDimensions
+from indexing.expr import ZERO, Expr, Index, constant, linear_sum, of_atom, variable_atom
+from indexing.reads import delinearize, linearize
 
 _PACK_STEPS = 4 * CHUNK  # that one work group of a shared packing takes, across all panels
 _BRIEF_CYCLES = 10_000  # on Zen 3 prefetching gained 25% at 6,000 cycles for a tile of rows, and nothing at 25,000
@@ -44,13 +44,8 @@ _PACK_CYCLES = 4  # for each vector, an estimate
 
 @dataclass(frozen=True)
 class Gemm:
-    """`nests` compute the first temporaries. Packed B and the partial sums follow, if there are any."""
-
     layout: Layout
     blocking: Blocking
-    nests: tuple[Nest, ...]
-    column_sums: Instruction | None
-    transfers: Transfers | None = None  # of the source of B
 
     @property
     def tiles(self) -> int:
@@ -59,11 +54,6 @@ class Gemm:
     @property
     def panels(self) -> int:
         return -(-self.layout.product.sizes[2] // self.layout.block.columns)
-
-    @property
-    def counts(self) -> tuple[int, int, int, int]:
-        blocking = self.blocking
-        return blocking.parts, self.layout.product.sizes[0], blocking.column_blocks, blocking.row_blocks
 
     @property
     def group_panels(self) -> int:
@@ -107,137 +97,156 @@ class Gemm:
         return contiguous and brief and far and len(runs(layout.a.offset, layout.product.rows) or ()) == 1
 
     @property
-    def brgemm(self) -> Brgemm:
+    def call(self) -> Brgemm:
         layout = self.layout
         stride = layout.panels.stride if layout.panels else self.packed.dims[2]
         depth = layout.depth[self.blocking.level :]
-        loops = [Loop(*run, stride * math.prod(r.size for r in depth[n + 1 :])) for n, run in enumerate(depth)]
+        loops = [brgemm.Loop(*run, stride * math.prod(r.size for r in depth[n + 1 :])) for n, run in enumerate(depth)]
         rows = runs(layout.a.offset, layout.product.rows) if layout.block.multiplier.tiles else None
         member_stride = layout.panels.member_stride if layout.panels else 1
         return Brgemm(layout.block, tuple(loops), member_stride, rows[0].stride if rows else 1)
 
 
-def plan_gemm(fusion: Fusion, config: Config) -> KernelPlan:
-    layout = choose_layout(fusion, config)
-    blocking, block, product = choose_blocking(layout, config), layout.block, layout.product
-    values, column_sums = [layout.a.array] if layout.a.staged else [], None
+def plan_gemm(fusion: Fusion, backend: Backend) -> Schedule:
+    layout = choose_layout(fusion, backend)
+    blocking, block, product = choose_blocking(layout, backend.config), layout.block, layout.product
+    staged, column_sums, partials = [layout.a.array] if layout.a.staged else [], None, None
     if layout.offset_a:
         b, rank = ops.convert(product.b.array, S32), product.b.array.shape.rank
         depth = range(rank - (product.b.depth_rank or 0), rank)
         (column_sums,) = ops.reduce([b], [ops.constant(0, S32)], depth, ops.reducer("add", S32))
-        values.append(column_sums)
-    nests = tuple(plan_temporary(value, fusion, config) for value in values)
-    gemm = Gemm(layout, blocking, nests, column_sums, packing_transfers(layout, blocking, _PACK_STEPS, fusion, config))
-    temporaries = [value.shape for value in values] + [gemm.packed] * blocking.shares_b
+        staged.append(column_sums)
     if blocking.parts > 1:
-        temporaries.append(Shape(block.multiplier.accumulator, (blocking.parts, *product.sizes[:3])))
-    work = WorkDimensions(math.prod(gemm.counts), gemm.group_tiles * gemm.group_panels, (block.rows, block.columns))
-    scratch = gemm.sums.bytes + (0 if blocking.shares_b else gemm.packed.bytes)
-    scratch += gemm.transfers.scratch_bytes if gemm.transfers else 0
-    return KernelPlan(fusion, fusion.stages[0].hero, work, gemm, temporaries=tuple(temporaries), scratch_bytes=scratch)
+        partials = workspace("partial_sums", block.multiplier.accumulator, blocking.parts, *product.sizes[:3])
+    epilogue = Epilogue(fusion, product, partials, column_sums)
+    transfers = packing_transfers(layout, blocking, _PACK_STEPS, fusion, backend)
+    own = _Loops(Gemm(layout, blocking), epilogue, transfers, backend.config)
+    phases = [*(backend.fill(fusion, value, value) for value in staged), own.pack_all(), own.multiply()]
+    shared = [*staged, *[own.packed] * blocking.shares_b, *filter(None, [partials])]
+    return allocate(Storage.ARENA, shared, *in_turn(*phases, epilogue.join_parts(block.columns)))
 
 
-def emit_gemm(plan: KernelPlan, kernel: KernelBuilder) -> None:
-    _Emitter(plan, kernel).emit()
+class _Loops:
+    """The variables of the loops, the tree that they make, and the code at its leaves."""
 
+    def __init__(self, gemm: Gemm, epilogue: Epilogue, transfers: Transfers | None, config: Config) -> None:
+        self.gemm, self.layout, self.blocking = gemm, gemm.layout, gemm.blocking
+        self.product, self.block, blocking = gemm.layout.product, gemm.layout.block, gemm.blocking
+        self.epilogue, self.transfers, self.prefetches_a = epilogue, transfers, gemm.prefetches_a(config)
+        self.sums = workspace("sums", gemm.sums.dtype, *gemm.sums.dims)
+        self.packed = workspace("packed_b", gemm.packed.dtype, *gemm.packed.dims)
+        self.part, self.batch = counter("part", blocking.parts), counter("batch", self.product.sizes[0])
+        self.column_block = counter("column_block", blocking.column_blocks)
+        self.row_block = counter("row_block", blocking.row_blocks)
+        self.depth_block = counter("depth_block", blocking.depth_blocks)
+        self.tile, self.panel = counter("tile", gemm.tiles), counter("panel", gemm.panels)
+        self.row = variable_atom("row", 0, self.product.sizes[1] - 1)
+        self.depths = share_bounds(self.depth_block, self.part)
+        self.panels = share_bounds(self.panel, self.column_block)
 
-def share(number: Expr, count: int, total: int) -> Span:
-    """Share `number` of `total` items, dealt out evenly among `count`."""
-    return number * total // count, (number + 1) * total // count
-
-
-class _Emitter:
-    def __init__(self, plan: KernelPlan, kernel: KernelBuilder) -> None:
-        gemm: Gemm = plan.schedule
-        self.kernel, self.gemm, self.layout, self.blocking = kernel, gemm, gemm.layout, gemm.blocking
-        self.product, self.block = gemm.layout.product, gemm.layout.block
-        self.packer = Packer(kernel, self.product, self.block, self.layout.transposes_b)
-        partials = kernel.temporaries[-1] if gemm.blocking.parts > 1 else None
-        self.epilogue = Epilogue(kernel, plan.fusion, self.product, partials, gemm.column_sums)
-
-    def emit(self) -> None:
-        kernel, gemm = self.kernel, self.gemm
-        emit_temporaries(kernel, gemm.nests, iter(kernel.temporaries))
-        if self.blocking.shares_b:
-            self._pack_all(kernel.temporaries[len(gemm.nests)].memory)
-        groups = math.prod(gemm.counts)
-        cycles = self.layout.cycles / groups if self.layout.cycles >= SERIAL_CYCLES else 1
-        with kernel.work_groups(groups, cycles) as group:
-            self._work_group(*delinearize(group, gemm.counts))
-        self.epilogue.join_parts(self.block.columns)
-
-    def _packed_offset(self, panel: Expr, step: Expr) -> Expr:
-        _, steps, width = self.gemm.packed.dims
-        return (panel * steps + step) * width
-
-    def _pack_all(self, into: Memory) -> None:
+    def pack_all(self) -> Schedule:
         """Each work group reads whole rows of B, whichever way those run."""
-        kernel, gemm = self.kernel, self.gemm
-        batches, _, _, depth = self.product.sizes
-        steps = depth // self.block.multiplier.group
-        count = gemm.panels if self.layout.transposes_b else -(-steps // _PACK_STEPS)
-        cycles = _PACK_CYCLES * gemm.panels * steps * self.block.vectors / count
-        with kernel.work_groups(batches * count, cycles) as group, transferring(kernel, gemm.transfers, group, {}):
-            batch, number = delinearize(group, (batches, count))
+        if not self.blocking.shares_b:
+            return ()
+        gemm, batch, steps = self.gemm, self.batch, self.product.sizes[3] // self.block.multiplier.group
+        piece = counter("piece", gemm.panels if self.layout.transposes_b else -(-steps // _PACK_STEPS))
+
+        def emit(kernel: KernelBuilder, site: Site) -> None:
+            number, base = site(piece), site(batch) * gemm.panels
             if self.layout.transposes_b:
                 panels, first, length = (number, number + 1), ZERO, constant(steps)
             else:
                 panels, first = (ZERO, constant(gemm.panels)), number * _PACK_STEPS
                 length = kernel.indices.clamped(steps - first, 1, _PACK_STEPS)
-            base = batch * gemm.panels
-            self.packer.pack(batch, panels, first, length, into, lambda p, k: self._packed_offset(base + p, first + k))
+            self._pack(kernel, site, panels, first, length, lambda p, k: self._packed_offset(base + p, first + k))
 
-    def _work_group(self, part: Expr, batch: Expr, column_block: Expr, row_block: Expr) -> None:
-        kernel, gemm, layout, blocking, block = self.kernel, self.gemm, self.layout, self.blocking, self.block
-        value, brgemm, (_, rows, columns, _) = kernel.indices.value, gemm.brgemm, self.product.sizes
-        sums, a = kernel.scratch(gemm.sums).memory, kernel.stored[layout.a.array].memory
+        cycles = _PACK_CYCLES * gemm.panels * steps * self.block.vectors / (piece.high + 1)
+        body: Node = Primitive("pack a piece of B into panels", emit, cycles=cycles)
+        if self.transfers:
+            body = Fetch(self.transfers, batch * (piece.high + 1) + piece, (body,))
+        return groups([batch, piece], body)
+
+    def multiply(self) -> Schedule:
+        block, blocking = self.block, self.blocking
+        packs = not self.layout.panels and not blocking.shares_b
+        store = self.epilogue.store(self.part, self.batch, of_atom(self.row), self.panel, block.columns, self._sums)
+        each_row = Loop(self.row, Role.SERIAL, block.rows, (store,), self.tile * block.rows)
+        after_last = where(constant(1), self.depths[1] - self.depth_block, each_row)
+        body = share(self.tile, self.row_block, *share(self.panel, self.column_block, self._nanokernel(), *after_last))
+        if packs and self.transfers:
+            blocks = self.batch, self.column_block, self.depth_block
+            body = (Fetch(self.transfers, linearize(blocks, [each.high + 1 for each in blocks]), body),)
+        if packs:
+            body = Primitive("pack a block of B into panels", self._pack_block), *body
+        body = share(self.depth_block, self.part, *body)
+        grid = [self.part, self.batch, self.column_block, self.row_block]
+        if self.layout.cycles < SERIAL_CYCLES:
+            grid, body = [ZERO], loops(Role.SERIAL, grid, *body)
+        return groups(grid, *allocate(Storage.SCRATCH, [self.sums, *[self.packed] * packs], *body))
+
+    def _nanokernel(self) -> Primitive:
+        gemm, block, group = self.gemm, self.block, self.block.multiplier.group
+        row, column = counter("block_row", block.rows), counter("block_column", block.columns)
+        step = counter("step", self.blocking.step * gemm.inner_steps * group)
+        depth = self._depth_block(self.depth_block)[0] * group + step
+        reads = self.product.reads(self.batch, self.tile * block.rows + row, self.panel * block.columns + column, depth)
+        calls = self.product.sizes[0] * self.blocking.depth_blocks * gemm.tiles * gemm.panels
+        name = f"nanokernel of {block.rows} x {block.columns} sums by {block.multiplier.name}"
+        name += ", on B where it lies" if self.layout.panels else ""
+        return Primitive(name, self._call, (row, column, step), reads, cycles=self.layout.cycles / calls)
+
+    def _packed_offset(self, panel: Expr, step: Expr) -> Expr:
+        _, steps, width = self.packed.dims
+        return (panel * steps + step) * width
+
+    def _pack(
+        self, kernel: KernelBuilder, site: Site, panels: Span, first: Expr, count: Expr, at: Callable[..., Expr]
+    ) -> None:
+        packer = Packer(kernel, self.product, self.block, self.layout.transposes_b)
+        packer.pack(site(self.batch), panels, first, count, kernel.stored[self.packed].memory, at)
+
+    def _pack_block(self, kernel: KernelBuilder, site: Site) -> None:
+        start, stop = site.each(self.panels)
+        first, steps = self._depth_block(site(self.depth_block))[0], self._trips(kernel, site) * self.gemm.inner_steps
+        self._pack(kernel, site, (start, stop), first, steps, lambda p, k: self._packed_offset(p - start, k))
+
+    def _call(self, kernel: KernelBuilder, site: Site) -> None:
+        gemm, layout, block, value = self.gemm, self.layout, self.block, kernel.indices.value
+        batch, tile, panel, depth_block = site.each((self.batch, self.tile, self.panel, self.depth_block))
+        (_, rows, columns, _), call, turn = self.product.sizes, gemm.call, panel - site(self.panels[0])
+        first, a_offset = self._depth_block(depth_block)
+        top = window_start(kernel, tile, block.rows, rows)
+        points = (self.product.point(batch, top + n) for n in range(0, block.rows, call.height))
+        row_offsets = [value(layout.a.offset.substitute(point) + a_offset) for point in points]
         if layout.panels:
-            b = kernel.stored[layout.panels.place.array].memory
+            corner = self.product.point(batch, column=window_start(kernel, panel, block.columns, columns))
+            b_offset = layout.panels.place.offset.substitute(corner) + first * layout.panels.stride
+        elif self.blocking.shares_b:
+            b_offset = self._packed_offset(batch * gemm.panels + panel, first)
         else:
-            b = (kernel.temporaries[len(gemm.nests)] if blocking.shares_b else kernel.scratch(gemm.packed)).memory
-        depths = share(part, blocking.parts, blocking.depth_blocks)
-        panels = share(column_block, blocking.column_blocks, gemm.panels)
-        tiles = share(row_block, blocking.row_blocks, gemm.tiles)
+            b_offset = self._packed_offset(turn, ZERO)
+        arrays = layout.a.array, layout.panels.place.array if layout.panels else self.packed, self.sums
+        a, b, c = (kernel.stored[array].memory for array in arrays)
+        resume = value(depth_block - site(self.depths[0])) > 0
+        scalars = value(b_offset), value(self._sums_offset(site)), value(self._trips(kernel, site)), resume
+        if self.prefetches_a:
+            self._prefetch_a(kernel, batch, top + block.rows, a_offset, turn)
+        call.call(kernel.builder, Arguments(a, b, c, *scalars, row_offsets))
 
-        with kernel.loop(*depths, range(blocking.depth_blocks)) as depth_block:
-            first, trips, a_offset = self._depth_block(depth_block)
-            if not layout.panels and not blocking.shares_b:
-                steps = trips * gemm.inner_steps
-                self.packer.pack(batch, panels, first, steps, b, lambda p, k: self._packed_offset(p - panels[0], k))
-                number = (batch * blocking.column_blocks + column_block) * blocking.depth_blocks + depth_block
-                prefetch_next(kernel, gemm.transfers, number)
-            with kernel.loop(*tiles, range(gemm.tiles)) as tile:
-                top = window_start(kernel, tile, block.rows, rows)
-                points = (self.product.point(batch, top + n) for n in range(0, block.rows, brgemm.height))
-                row_offsets = [value(layout.a.offset.substitute(point) + a_offset) for point in points]
-                with kernel.loop(*panels, range(gemm.panels)) as panel:
-                    left = window_start(kernel, panel, block.columns, columns)
-                    if layout.panels:
-                        corner = layout.panels.place.offset.substitute(self.product.point(batch, column=left))
-                        b_offset = corner + first * layout.panels.stride
-                    elif blocking.shares_b:
-                        b_offset = self._packed_offset(batch * gemm.panels + panel, first)
-                    else:
-                        b_offset = self._packed_offset(panel - panels[0], ZERO)
-                    slot = (tile - tiles[0]) * gemm.group_panels + panel - panels[0] if gemm.sums_wait else ZERO
-                    c_offset = slot * (block.rows * block.columns)
-                    resume = value(depth_block - depths[0]) > 0
-                    scalars = value(b_offset), value(c_offset), value(trips), resume
-                    if gemm.prefetches_a(kernel.config):
-                        self._prefetch_a(batch, top + block.rows, a_offset, panel - panels[0])
-                    brgemm.call(kernel.builder, Arguments(a, b, sums, *scalars, row_offsets))
+    def _sums_offset(self, site: Site) -> Expr:
+        gemm, first_tile = self.gemm, share_bounds(self.tile, self.row_block)[0]
+        slot = (self.tile - first_tile) * gemm.group_panels + self.panel - self.panels[0] if gemm.sums_wait else ZERO
+        return site(slot) * (self.block.rows * self.block.columns)
 
-                    width = min(block.columns, columns)
-                    with (
-                        kernel.builder.when(value(depths[1] - depth_block).eq(1)),
-                        kernel.loop(tile * block.rows, top + block.rows, range(rows)) as row,
-                    ):
-                        total = sums.load(value(c_offset + (row - top) * block.columns), width)
-                        self.epilogue.write(part, batch, row, left + lane(width), total)
+    def _sums(self, kernel: KernelBuilder, site: Site, at: Index) -> Value:
+        block, (_, rows, columns, _) = self.block, self.product.sizes
+        row = at[1] - window_start(kernel, site(self.tile), block.rows, rows)
+        offset = kernel.indices.value(self._sums_offset(site) + row * block.columns)
+        return kernel.stored[self.sums].memory.load(offset, min(block.columns, columns))
 
-    def _prefetch_a(self, batch: Expr, top: Expr, offset: Expr, turn: Expr) -> None:
+    def _prefetch_a(self, kernel: KernelBuilder, batch: Expr, top: Expr, offset: Expr, turn: Expr) -> None:
         """Each panel's call asks for its share of the next tile's rows."""
-        kernel, place = self.kernel, self.layout.a
+        place = self.layout.a
         memory = kernel.stored[place.array].memory
         line = CACHE_LINE // memory.dtype.bytes
         lines = -(-self.blocking.step * self.block.multiplier.group // (line * self.gemm.group_panels))
@@ -246,13 +255,18 @@ class _Emitter:
             start = place.offset.substitute(self.product.point(batch, top + row)) + offset
             memory.prefetch(kernel.indices.value(start + (turn * lines + column) * line), locality=2)
 
-    def _depth_block(self, number: Expr) -> tuple[Expr, Expr, Expr]:
-        """A block's first step, the turns of its outermost loop, and its offset in A."""
+    def _depth_block(self, number: Expr) -> tuple[Expr, Expr]:
+        """A block's first step, and its offset in A."""
         level, step = self.blocking.level, self.blocking.step
         *outer, (size, stride) = self.layout.depth[: level + 1]
         count = -(-size // step)
         turn, piece = delinearize(number, (self.blocking.depth_blocks // count, count))
         turns = delinearize(turn, [run.size for run in outer])
         offset = linear_sum(zip(turns, (run.stride for run in outer), strict=True)) + piece * step * stride
-        trips = self.kernel.indices.clamped(size - piece * step, 1, step) if size % step else constant(step)
-        return (turn * size + piece * step) * self.gemm.inner_steps, trips, offset
+        return (turn * size + piece * step) * self.gemm.inner_steps, offset
+
+    def _trips(self, kernel: KernelBuilder, site: Site) -> Expr:
+        """The turns of a block's outermost loop."""
+        size, step = self.layout.depth[self.blocking.level].size, self.blocking.step
+        left = size - site(self.depth_block) % -(-size // step) * step
+        return kernel.indices.clamped(left, 1, step) if size % step else constant(step)

@@ -16,6 +16,7 @@ from emitters.heroes.nanokernel.isa import Block, Multiplier
 from emitters.heroes.nanokernel.operands import Place, Run, Source, in_place, runs, source_of, staged, stride_penalty
 from emitters.heroes.nanokernel.packing import CHUNK
 from emitters.heroes.nanokernel.product import Axes, Operand, Product, accumulator_of, product_of, spread
+from emitters.ir.backend import Backend
 from emitters.ir.fusion import Fusion
 from emitters.ir.target import Config
 from hlo import ops
@@ -68,9 +69,9 @@ class Layout:
     cycles: float
 
 
-def choose_layout(fusion: Fusion, config: Config, prepacked: Instruction | None = None) -> Layout:
+def choose_layout(fusion: Fusion, backend: Backend, prepacked: Instruction | None = None) -> Layout:
     """`prepacked` is an operand that costs nothing to pack."""
-    hero = fusion.stages[0].hero
+    hero, config = fusion.stages[0].hero, backend.config
     accumulator = accumulator_of(hero)
     assert accumulator is not None
     straight = product_of(hero, fusion.inputs)
@@ -80,8 +81,8 @@ def choose_layout(fusion: Fusion, config: Config, prepacked: Instruction | None 
         source = source_of(whole.b, fusion)
         for product in _column_choices(whole, source, result):
             for multiplier in isa.multipliers(product.a.array.dtype, product.b.array.dtype, accumulator, config):
-                found += layouts(product, multiplier, source, result, fusion, config, operand is prepacked)
-    found = [layout for layout in found if layout.block.vectors == config.tuning.block_vectors] or found
+                found += layouts(product, multiplier, source, result, fusion, backend, operand is prepacked)
+    found = [layout for layout in found if layout.block.vectors == backend.tuning.block_vectors] or found
     return min(found, key=lambda layout: layout.cycles)
 
 
@@ -91,11 +92,11 @@ def layouts(
     source: Source,
     result: Expr,
     fusion: Fusion,
-    config: Config,
+    backend: Backend,
     packs_free: bool = False,
 ) -> Iterator[Layout]:
     """The best layout for each register block. `source` is B's, and `result` is the offset of C's elements."""
-    offset_a = multiplier.a is U8 and product.a.array.dtype.is_signed
+    config, offset_a = backend.config, multiplier.a is U8 and product.a.array.dtype.is_signed
     if offset_a and product.b.depth_rank is None:
         return
     along_depth = runs(source.offset, product.depth) if source.offset else None
@@ -118,7 +119,7 @@ def layouts(
         transposes = packing > _TRANSPOSE and _is_contiguous(along_depth, CHUNK * multiplier.group)
         packing = (_TRANSPOSE if transposes else packing) + _MASK * source.conditional
         packing *= count * steps * block.vectors
-        packing += config.code_price * (_TRANSPOSING_CODE if transposes else _PACKING_CODE)
+        packing += backend.code_price * (_TRANSPOSING_CODE if transposes else _PACKING_CODE)
         packing *= not (packs_free and columns % block.columns == 0)
         panels = _panels(product, b_place, block) if b_place else None
         if panels:

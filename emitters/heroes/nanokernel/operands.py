@@ -3,23 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from emitters.cpu.nest import Nest, Write, emit_nest, plan_nest
 from emitters.heroes.nanokernel.product import Axes, Operand
 from emitters.ir.accesses import trace
 from emitters.ir.fusion import Fusion
-from emitters.ir.target import Config, Target
-from emitters.values.buffer import Buffer
-from emitters.values.kernel import KernelBuilder
+from emitters.ir.target import CACHE_LINE, Target
 from hlo import ops
 from hlo.ir import Instruction
 from indexing.expr import Expr, Variable
-from indexing.reads import identity_index, live_reads, offset_in, range_sizes
+from indexing.reads import live_reads, offset_in
 
-_CACHE_LINE = 64
 # What a nanokernel loses when its strided loads miss the L1 cache, and when they miss the L2 too. Measured on Zen 3.
 _FROM_L2, _FROM_L3 = 1.12, 2.0
 
@@ -91,21 +86,7 @@ def stride_penalty(stride_bytes: int, count: int, target: Target) -> float:
 
     A stride with a large power of two in it reaches only a few of a cache's sets.
     """
-    if abs(stride_bytes) <= _CACHE_LINE:
+    if abs(stride_bytes) <= CACHE_LINE:
         return 1
-    taken = count * max(_CACHE_LINE, math.gcd(stride_bytes, 1 << 16))
+    taken = count * max(CACHE_LINE, math.gcd(stride_bytes, 1 << 16))
     return 1 if taken <= target.l1_bytes else _FROM_L2 if 2 * taken <= target.l2_bytes else _FROM_L3
-
-
-def plan_temporary(value: Instruction, fusion: Fusion, config: Config) -> Nest:
-    """The loops that compute all of `value` from the fusion's inputs."""
-    index, ranges = identity_index(value.dims), identity_index(range_sizes(value), "r")
-    write = Write(value, index, (value,), index, ranges if value.kind == "reduction" else None)
-    return plan_nest(index, ranges, [write], set(fusion.inputs), fusion.stored_shape, config, tiles=True)
-
-
-def emit_temporaries(kernel: KernelBuilder, nests: tuple[Nest, ...], buffers: Iterator[Buffer]) -> None:
-    for nest, buffer in zip(nests, buffers, strict=False):
-        value = nest.writes[0].value
-        emit_nest(kernel, nest, {value: buffer})
-        kernel.stored[value] = buffer

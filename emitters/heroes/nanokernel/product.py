@@ -6,10 +6,12 @@ import math
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from emitters.ir.building import below
+from emitters.ir.schedule import Access
 from hlo import ops
 from hlo.dtypes import BF16, F16, F32, F64, S32, S64, DType
 from hlo.ir import Instruction
-from indexing.expr import ZERO, Expr, Index, Variable, of_atom, variable_atom
+from indexing.expr import ZERO, Expr, Index, Variable, of_atom, substitute, variable_atom
 from indexing.reads import delinearize
 
 Axes = tuple[Variable, ...]  # walked as one axis, in row-major order
@@ -61,6 +63,12 @@ class Product:
     ) -> dict[Variable, Expr]:
         outer = spread(self.batch, batch) | spread(self.rows, row)
         return outer | spread(self.columns, column) | spread(self.depth, depth)
+
+    def reads(self, batch: Expr, row: Expr, column: Expr, depth: Expr) -> list[Access]:
+        """The elements of A and B that meet at a point, wherever that lies within the product."""
+        point, (_, rows, columns, length) = self.point(batch, row, column, depth), self.sizes
+        sides = (self.a, below(row, rows)), (self.b, below(column, columns))
+        return [Access(x.array, substitute(x.index, point), (inside, below(depth, length))) for x, inside in sides]
 
     def swapped(self) -> Product:
         """The transposed product, in which the operands trade being broadcast for being loaded."""

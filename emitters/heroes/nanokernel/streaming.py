@@ -5,27 +5,25 @@ Nothing is packed, and whatever produces B, such as dequantising, happens in reg
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 
 from emitters.heroes.nanokernel import isa
 from emitters.heroes.nanokernel.epilogue import Epilogue
-from emitters.heroes.nanokernel.gemm import share
 from emitters.heroes.nanokernel.operands import runs, source_of
 from emitters.heroes.nanokernel.packing import Span, window_start
 from emitters.heroes.nanokernel.product import Operand, Product, accumulator_of, product_of
+from emitters.ir.building import allocate, counter, groups, in_turn, loop, share, share_bounds, where, workspace
 from emitters.ir.fusion import Fusion
-from emitters.ir.plan import KernelPlan
+from emitters.ir.schedule import Primitive, Role, Schedule, Storage
 from emitters.ir.target import Config
 from emitters.values import elemental
 from emitters.values.builder import Value
 from emitters.values.builder.memory import Memory
 from emitters.values.indices import lane
 from emitters.values.kernel import KernelBuilder
-from hlo.shape import Shape
-from indexing.expr import Expr, constant, substitute
-from indexing.reads import delinearize
-from indexing.work import WorkDimensions
+from emitters.values.site import Site
+from hlo.dtypes import DType
+from indexing.expr import Expr, Index, constant, substitute
 
 FEW_ROWS = 4
 _MOST_ROWS = 8  # for a B beyond the L2 cache, which takes longer to pack than to multiply by this many
@@ -48,10 +46,10 @@ class Streaming:
     band: int
     parts: int
     blocks: int
-    sums: Shape  # [window, row, column]
+    dtype: DType
 
 
-def plan_streaming(fusion: Fusion, config: Config) -> KernelPlan | None:
+def choose_streaming(fusion: Fusion, config: Config) -> Streaming | None:
     hero = fusion.stages[0].hero
     product, dtype = product_of(hero, fusion.inputs), accumulator_of(hero)
     product = product if product.sizes[1] <= product.sizes[2] else product.swapped()
@@ -67,43 +65,56 @@ def plan_streaming(fusion: Fusion, config: Config) -> KernelPlan | None:
     blocks = -(-windows * rows * width * dtype.bytes // _SUMS_BYTES)
     band = _BAND if rows == 1 else _BAND // 2
     parts = max(-(-depth // (band * _MOST_BANDS)), min(_ENOUGH_GROUPS // (batches * blocks), depth // _PART_DEPTH))
-    sums = Shape(dtype, (-(-windows // blocks), rows, width))
-    schedule = Streaming(product, width, band, parts, blocks, sums)
-    work = WorkDimensions(parts * batches * blocks, sums.dims[0], (rows, width))
-    temporaries = (Shape(dtype, (parts, batches, rows, columns)),) if parts > 1 else ()
-    return KernelPlan(fusion, hero, work, schedule, temporaries=temporaries, scratch_bytes=sums.bytes)
+    return Streaming(product, width, band, parts, blocks, dtype)
 
 
-def emit_streaming(plan: KernelPlan, kernel: KernelBuilder) -> None:
-    schedule: Streaming = plan.schedule
-    product, width, band = schedule.product, schedule.width, schedule.band
-    batches, rows, columns, depth = product.sizes
-    epilogue = Epilogue(kernel, plan.fusion, product, next(iter(kernel.temporaries), None))
-    every_window, value = range(-(-columns // width)), kernel.indices.value
-    cycles = math.prod(product.sizes) * 2 / width / plan.work.groups
-    with kernel.work_groups(plan.work.groups, cycles) as group:
-        batch, part, block = delinearize(group, (batches, schedule.parts, schedule.blocks))
-        sums = kernel.scratch(schedule.sums).memory
-        windows = share(block, schedule.blocks, len(every_window))
-        with kernel.loop(0, sums.size // width) as vector:
-            sums.store(value(vector * width), kernel.builder.constant(0, sums.dtype, width))
-        with kernel.loop(*share(part, schedule.parts, depth // band), range(depth // band)) as number:
-            _add_band(kernel, schedule, sums, batch, windows, [number * band + n for n in range(band)])
-        if depth % band:
-            with kernel.builder.when(value(part).eq(0)):
-                _add_band(
-                    kernel, schedule, sums, batch, windows, [constant(depth - 1 - n) for n in range(depth % band)]
-                )
-        with kernel.loop(0, rows) as row, kernel.loop(*windows, every_window) as window:
-            total = sums.load(value(((window - windows[0]) * rows + row) * width), width)
-            epilogue.write(part, batch, row, window_start(kernel, window, width, columns) + lane(width), total)
-    epilogue.join_parts(width)
+def plan_streaming(fusion: Fusion, chosen: Streaming) -> Schedule:
+    product, width, (batches, rows, columns, depth) = chosen.product, chosen.width, chosen.product.sizes
+    batch, part, block = counter("batch", batches), counter("part", chosen.parts), counter("block", chosen.blocks)
+    window, band, row = (
+        counter("window", -(-columns // width)),
+        counter("band", depth // chosen.band),
+        counter("row", rows),
+    )
+    sums = workspace("sums", chosen.dtype, -(-(window.high + 1) // chosen.blocks), rows, width)
+    partials = workspace("partial_sums", chosen.dtype, chosen.parts, batches, rows, columns) if part.terms else None
+    epilogue, windows = Epilogue(fusion, product, partials), share_bounds(window, block)
+
+    def clear(kernel: KernelBuilder, _: Site) -> None:
+        memory = kernel.stored[sums].memory
+        with kernel.loop(0, memory.size // width) as vector:
+            memory.store(kernel.indices.value(vector * width), kernel.builder.constant(0, sums.dtype, width))
+
+    def add(first: Expr, count: int) -> Primitive:
+        def emit(kernel: KernelBuilder, site: Site) -> None:
+            start, stop = site.each(windows)
+            depths = [site(first) + n for n in range(count)]
+            _add_band(kernel, chosen, kernel.stored[sums].memory, site(batch), (start, stop), depths)
+
+        tile = row, counter("column", sums.dims[0] * width), counter("step", count)
+        reads = product.reads(batch, row, windows[0] * width + tile[1], first + tile[2])
+        cycles = 2 * rows * count * columns / (width * chosen.blocks)
+        return Primitive(f"stream {count} rows of B past the sums", emit, tile, reads, cycles=cycles)
+
+    def total(kernel: KernelBuilder, site: Site, _: Index) -> Value:
+        at = site(((window - windows[0]) * rows + row) * width)
+        return kernel.stored[sums].memory.load(kernel.indices.value(at), width)
+
+    rest = depth % chosen.band
+    body = (
+        Primitive("clear the sums", clear),
+        *share(band, part, add(band * chosen.band, chosen.band)),
+        *(where(constant(0), part, add(constant(depth - rest), rest)) if rest else ()),
+        *loop(Role.SERIAL, row, *share(window, block, epilogue.store(part, batch, row, window, width, total))),
+    )
+    main = groups([batch, part, block], *allocate(Storage.SCRATCH, [sums], *body))
+    return allocate(Storage.ARENA, [partials] if partials else [], *in_turn(main, epilogue.join_parts(width)))
 
 
 def _add_band(
-    kernel: KernelBuilder, schedule: Streaming, sums: Memory, batch: Expr, windows: Span, depths: list[Expr]
+    kernel: KernelBuilder, chosen: Streaming, sums: Memory, batch: Expr, windows: Span, depths: list[Expr]
 ) -> None:
-    product, width = schedule.product, schedule.width
+    product, width = chosen.product, chosen.width
     _, rows, columns, _ = product.sizes
     fuses = sums.dtype.is_float and isa.fuses(kernel.config)
 

@@ -5,14 +5,15 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from emitters.cpu.overlap.tiles import access_of
 from emitters.heroes.nanokernel.blocking import Blocking
 from emitters.heroes.nanokernel.layout import Layout
 from emitters.heroes.nanokernel.packing import CHUNK
 from emitters.heroes.nanokernel.product import Product
 from emitters.ir.accesses import trace
+from emitters.ir.backend import Backend
+from emitters.ir.footprint import access_of
 from emitters.ir.fusion import Fusion
-from emitters.ir.target import Config, Overlap
+from emitters.ir.target import Overlap
 from emitters.ir.windows import Span, Transfers, find_windows, tile_number
 from indexing.expr import ZERO, Variable, substitute, variable
 from indexing.reads import delinearize
@@ -21,13 +22,13 @@ _MOST_STAGED_BYTES = 128 << 10  # of one tile; the product needs scratch of its 
 
 
 def packing_transfers(
-    layout: Layout, blocking: Blocking, steps: int, fusion: Fusion, config: Config
+    layout: Layout, blocking: Blocking, steps: int, fusion: Fusion, backend: Backend
 ) -> Transfers | None:
     """A tile is a work group of a shared packing, which takes `steps` or one panel, or else one block of B.
 
     Blocks are numbered by batch, block of columns and block of depth. One is too large to stage, so it is prefetched.
     """
-    if config.overlap in (None, Overlap.NONE) or layout.panels:
+    if backend.overlap in (None, Overlap.NONE) or layout.panels:
         return None
     (batches, _, columns, depth), block = layout.product.sizes, layout.block
     panels, group = -(-columns // block.columns), block.multiplier.group
@@ -46,7 +47,7 @@ def packing_transfers(
     # A ragged panel starts early and a ragged square reads on, and either would leave its window.
     whole = not layout.transposes_b or (columns % block.columns == 0 and depth % (CHUNK * group) == 0)
     return _transfers(
-        layout.product, fusion, tiles, spans, blocking.shares_b and whole and config.overlap == Overlap.STAGED
+        layout.product, fusion, tiles, spans, blocking.shares_b and whole and backend.overlap == Overlap.STAGED
     )
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from emitters.heroes.solo import position
-from emitters.heroes.sort.records import Rows, Table
+from emitters.heroes.sort.records import Lines, Table
 from emitters.values import elemental
 from emitters.values.builder import Value
 from emitters.values.kernel import KernelBuilder
@@ -12,7 +12,7 @@ from indexing.expr import Expr
 CYCLES_PER_COMPARISON = 20  # an estimate: each waits for the one before it
 
 
-def sort_row(kernel: KernelBuilder, rows: Rows, table: Table, row: Expr) -> None:
+def sort_row(rows: Lines, kernel: KernelBuilder, table: Table, row: Expr) -> None:
     """`table` has room for the positions of two rows."""
     builder, length, levels = kernel.builder, rows.length, (rows.length - 1).bit_length()
     with builder.loop(0, length) as step:

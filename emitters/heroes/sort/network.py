@@ -175,9 +175,9 @@ class Bitonic:
             records.unpack(kernel, row, step, self.ranked(table, kernel.indices.value(step)))
 
 
-def sort_row(kernel: KernelBuilder, network: Bitonic, row: Expr) -> None:
+def sort_row(network: Bitonic, kernel: KernelBuilder, table: Table, row: Expr) -> None:
     records, builder, lanes = network.exchange.records, kernel.builder, network.lanes
-    table, length = Table.on_stack(kernel, records.dtypes, network.size), records.rows.length
+    length = records.rows.length
     if length < network.size:
         last = [
             builder.constant((1 << bits) - 1, t, lanes) for bits, t in zip(records.bits, records.dtypes, strict=True)
@@ -189,11 +189,10 @@ def sort_row(kernel: KernelBuilder, network: Bitonic, row: Expr) -> None:
     network.write(kernel, table, row)
 
 
-def sort_side_by_side(kernel: KernelBuilder, exchange: Exchange, first_row: Expr, lanes: int) -> None:
+def sort_side_by_side(kernel: KernelBuilder, exchange: Exchange, table: Table, first_row: Expr, lanes: int) -> None:
     """Short rows, one in each lane."""
     records, rows = exchange.records, first_row + lane(lanes)
     length, builder = records.rows.length, kernel.builder
-    table = Table.on_stack(kernel, records.dtypes, length * lanes)
     with builder.loop(0, length) as step:
         table.store(step * lanes, exchange.marked(records.pack(kernel, rows, position(kernel, step, length))))
     held = exchange.run([table.load(k * lanes, lanes) for k in range(length)], comparators(length))

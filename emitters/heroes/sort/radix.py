@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 from emitters.heroes.sort.records import Record, Records, Table
+from emitters.ir.building import allocate, below, counter, groups, in_turn, workspace
+from emitters.ir.schedule import Primitive, Schedule, Storage
 from emitters.values.builder import INDEX, Builder, Value
 from emitters.values.builder.memory import Memory
 from emitters.values.indices import lane, lanes_of
 from emitters.values.kernel import KernelBuilder
+from emitters.values.site import Site
 from hlo.dtypes import U32, U64, DType
 from indexing.expr import Expr, constant
-from indexing.reads import delinearize
 
 # Wide digits take fewer passes, but need a long row to pay for their counters. The length is an estimate.
 _NARROW_DIGIT, _WIDE_DIGIT, _LONG_ROW = 8, 11, 1 << 13
@@ -87,43 +88,49 @@ class Radix:
             side = builder.fold(0, digits.count, 1, side, one_pass)
         self._write(kernel, table.shifted(side[0]), row, constant(0), self.records.rows.kept)
 
-    def sort_in_chunks(self, kernel: KernelBuilder, chunks: int) -> None:
-        """The temporaries are the words, with room for every row twice, and then each chunk's counters."""
-        records, builder, rows = self.records, kernel.builder, self.records.rows
-        *words, counts = (buffer.memory for buffer in kernel.temporaries)
-        lanes = kernel.config.lanes(U32)
+    def in_chunks(self, chunks: int, lanes: int) -> Schedule:
+        """Several threads to a row. Each pass counts in one fork, and moves in the next."""
+        records, rows, length = self.records, self.records.rows, self.records.rows.length
+        words = [workspace("records", dtype, rows.count * 2 * length) for dtype in records.dtypes]
+        counts = workspace("counts", self.counter, rows.count * chunks * self.buckets)
+        row, chunk = counter("row", rows.count), counter("chunk", chunks)
+        span, kept = (-(-size // (chunks * lanes)) * lanes for size in (length, rows.kept))
+        passes = [partial(digits.of, number=number) for digits in self.digits for number in range(digits.count)]
 
-        @contextmanager
-        def each_chunk(length: int, cycles: float) -> Iterator[tuple[Expr, Expr, Expr, int]]:
-            span = -(-length // (chunks * lanes)) * lanes
-            with kernel.work_groups(rows.count * chunks, span * cycles) as group:
-                row, chunk = delinearize(group, [rows.count, chunks])
-                yield row, chunk, chunk * (span // lanes), span
+        def table(kernel: KernelBuilder, site: Site, side: int) -> Table:
+            return Table.of(kernel, words, (site(row) * 2 + side % 2) * length)
 
-        def table(row: Expr, side: int) -> Table:
-            return Table(tuple(words), kernel.indices.value((row * 2 + side % 2) * rows.length))
+        def bounds(kernel: KernelBuilder, site: Site) -> tuple[Value, Value]:
+            return kernel.indices.value(site(chunk) * span), kernel.indices.value(site(chunk + 1) * span).min(length)
 
-        def bounds(chunk: Expr, span: int) -> tuple[Value, Value]:
-            return kernel.indices.value(chunk * span), kernel.indices.value((chunk + 1) * span).min(rows.length)
+        def fill(kernel: KernelBuilder, site: Site) -> None:
+            for step in _vectors(kernel, site(chunk) * (span // lanes), span, length):
+                table(kernel, site, 0).store(Table.at(kernel, step), records.pack(kernel, site(row), step))
 
-        passes = [(digits, number) for digits in self.digits for number in range(digits.count)]
-        for side, (digits, number) in enumerate(passes):
+        def count(side: int, kernel: KernelBuilder, site: Site) -> None:
+            base, own = kernel.indices.value(site(row * chunks + chunk) * self.buckets), kernel.stored[counts].memory
+            self._count(kernel.builder, table(kernel, site, side), *bounds(kernel, site), passes[side], own, base)
 
-            def digit(record: Record, digits: Digits = digits, number: int = number) -> Value:
-                return digits.of(record, number)
+        def move(side: int, kernel: KernelBuilder, site: Site) -> None:
+            builder, offsets = kernel.builder, Memory.on_stack(kernel.builder, self.counter, self.buckets)
+            sizes = self._shared_counts(kernel, kernel.stored[counts].memory, site(row), site(chunk), chunks)
+            self._offsets(builder, offsets, sizes)
+            source, target = table(kernel, site, side), table(kernel, site, side + 1)
+            _move(builder, source, *bounds(kernel, site), passes[side], offsets, target)
 
-            with each_chunk(rows.length, _COUNT_CYCLES) as (row, chunk, first, span):
-                if side == 0:
-                    for step in _vectors(kernel, first, span, rows.length):
-                        table(row, 0).store(Table.at(kernel, step), records.pack(kernel, row, step))
-                base = kernel.indices.value((row * chunks + chunk) * self.buckets)
-                self._count(builder, table(row, side), *bounds(chunk, span), digit, counts, base)
-            with each_chunk(rows.length, _MOVE_CYCLES) as (row, chunk, _, span):
-                offsets = Memory.on_stack(builder, self.counter, self.buckets)
-                self._offsets(builder, offsets, self._shared_counts(kernel, counts, row, chunk, chunks))
-                _move(builder, table(row, side), *bounds(chunk, span), digit, offsets, table(row, side + 1))
-        with each_chunk(rows.kept, _MOVE_CYCLES) as (row, _, first, span):
-            self._write(kernel, table(row, len(passes)), row, first, span)
+        def write(kernel: KernelBuilder, site: Site) -> None:
+            self._write(kernel, table(kernel, site, len(passes)), site(row), site(chunk) * (kept // lanes), kept)
+
+        step, rank = counter("position", span), counter("rank", kept)
+        reads = rows.reads(row, chunk * span + step, below(chunk * span + step, length))
+        writes = rows.writes(row, chunk * kept + rank, below(chunk * kept + rank, rows.kept))
+        forks = []
+        for side in range(len(passes)):
+            first = [Primitive("pack a chunk into records", fill, (step,), reads)] * (side == 0)
+            forks.append([*first, Primitive("count a radix digit", partial(count, side), cycles=_COUNT_CYCLES * span)])
+            forks.append([Primitive("move by a radix digit", partial(move, side), cycles=_MOVE_CYCLES * span)])
+        forks.append([Primitive("unpack a chunk", write, (rank,), (), writes, _MOVE_CYCLES * kept)])
+        return allocate(Storage.ARENA, [*words, counts], *in_turn(*(groups([row, chunk], *body) for body in forks)))
 
     def _shared_counts(
         self, kernel: KernelBuilder, counts: Memory, row: Expr, chunk: Expr, chunks: int

@@ -11,6 +11,8 @@ from typing import NamedTuple
 
 from emitters.heroes.solo import each_vector, index_along
 from emitters.heroes.sort.keys import Key
+from emitters.ir.building import counter
+from emitters.ir.schedule import Access
 from emitters.values.builder import Value
 from emitters.values.builder.memory import Memory
 from emitters.values.elemental.bits import as_unsigned
@@ -20,13 +22,13 @@ from hlo import dtypes
 from hlo.dtypes import PRED, S32, S64, U32, U64, DType
 from hlo.ir import Instruction
 from hlo.shape import Shape
-from indexing.expr import Expr, Index, runtime_value
+from indexing.expr import ZERO, Constraint, Expr, Index, runtime_value
 
 Record = list[Value]  # its words, the most significant first
 
 
 @dataclass(frozen=True)
-class Rows:
+class Lines:
     """`count` rows of `length` elements. The first `kept` of each, once sorted, go to the live `results`."""
 
     op: Instruction
@@ -54,6 +56,14 @@ class Rows:
 
     def index(self, row: Expr, step: Expr) -> Index:
         return index_along(self.op.dims, self.axis, row, step)
+
+    def reads(self, row: Expr, step: Expr, *where: Constraint) -> list[Access]:
+        return [Access(operand, self.index(row, step), where) for operand in self.op.operands]
+
+    def writes(self, row: Expr, step: Expr | None = None, *where: Constraint) -> list[Access]:
+        """At `step`, or else all of the row."""
+        index = self.index(row, counter("rank", self.kept) if step is None else step)
+        return [Access(result, index, where) for result in self.results.values()]
 
     def elements(self, kernel: KernelBuilder, row: Expr, step: Expr) -> list[Value]:
         return [kernel.value(operand, self.index(row, step)) for operand in self.op.operands]
@@ -89,12 +99,12 @@ class Field(NamedTuple):
 class Records:
     """Keys and a payload, packed into unsigned words so that records compare as their words do."""
 
-    rows: Rows
+    rows: Lines
     keys: tuple[Key, ...]
     payload: Payload
 
     @staticmethod
-    def of(rows: Rows, keys: tuple[Key, ...], stable: bool) -> Records:
+    def of(rows: Lines, keys: tuple[Key, ...], stable: bool) -> Records:
         """The smallest records. `stable` says whether the method keeps equal keys in order by itself."""
         if len(keys) == 1 and list(rows.results) == [keys[0].operand]:
             return Records(rows, keys, Payload.NONE)
@@ -180,8 +190,8 @@ class Table:
     base: Value
 
     @staticmethod
-    def on_stack(kernel: KernelBuilder, words: Sequence[DType], size: int) -> Table:
-        return Table(tuple(Memory.on_stack(kernel.builder, dtype, size) for dtype in words), kernel.builder.index(0))
+    def of(kernel: KernelBuilder, words: Sequence[Instruction], base: Expr = ZERO) -> Table:
+        return Table(tuple(kernel.stored[word].memory for word in words), kernel.indices.value(base))
 
     @staticmethod
     def at(kernel: KernelBuilder, step: Expr) -> Value:

@@ -26,11 +26,10 @@ def capacity(kept: int) -> int:
     return power_of_two_above(max(2 * kept, kept + _STEP + _STEP // 2))
 
 
-def select_row(kernel: KernelBuilder, network: Bitonic, row: Expr) -> None:
+def select_row(network: Bitonic, kernel: KernelBuilder, table: Table, row: Expr) -> None:
     records, builder = network.exchange.records, kernel.builder
     rows, (key,) = records.rows, records.keys
     width = _STEP if kernel.config.lanes(U32) > 1 else 1
-    table = Table.on_stack(kernel, records.dtypes, network.size)
     records.fill(kernel, table, row, network.size)
 
     def scan(start: Value, count: Value, bar: Value) -> list[Value]:

@@ -1,36 +1,40 @@
 """The tiled emitter, for fusions with reuse to gain from: reductions, transposes, windows, scans and stencils.
 
-One stage is tiled for registers. Several stages are also tiled for the cache: a work group computes its tile of each
-stage in turn, and keeps the values between them in scratch.
+One stage is tiled for registers. With several, a work group computes its tile of each stage in turn, and keeps the
+values between them close by.
 """
 
 from __future__ import annotations
 
-from emitters.cpu.chain import Chain, emit_chain, plan_chain
-from emitters.cpu.reuse import has_reuse
+from emitters.heroes.loop import needs_own_emitter
+from emitters.heroes.tiled.reuse import reuse_in
+from emitters.ir.backend import Backend, Emitter
 from emitters.ir.fusion import Fusion
 from emitters.ir.hero import find_hero
-from emitters.ir.plan import Emitter, KernelPlan, Refusal
-from emitters.ir.target import Config
-from emitters.stages import emit_in_sequence, foreign_op, plan_in_sequence
-from emitters.values.kernel import KernelBuilder
+from emitters.ir.plan import KernelPlan, Refusal
+from emitters.ir.schedule import Schedule
+from emitters.ir.tile_axes import tile_axes
 
 
-def plan(fusion: Fusion, config: Config) -> KernelPlan | Refusal:
-    if refusal := foreign_op(fusion):
+def plan(fusion: Fusion, backend: Backend) -> KernelPlan | Refusal:
+    if refusal := needs_own_emitter(fusion):
         return refusal
-    hero = find_hero(fusion)
+    hero, stages = find_hero(fusion), fusion.stages
+    scan = next((stage.hero for stage in stages if stage.hero.opcode == "cumulative"), None)
+    schedule: Schedule | Refusal
     if hero.opcode == "dynamic_update_slice":
         return Refusal(f"{hero.name} writes only a part of its result")
-    if len(fusion.stages) > 1:
-        return plan_chain(fusion, hero, config)
-    if not has_reuse(fusion.stages[0], fusion.stored_shape):
+    if len(stages) > 1:
+        if scan:
+            return Refusal(f"{scan.name} carries a value from one tile to the next")
+        schedule, reason = backend.chain(fusion, tile_axes(stages)), f"its {len(stages)} stages share their tiles"
+    elif scan:
+        schedule, reason = backend.scan(scan), f"{scan.name} is a scan"
+    elif reuse := reuse_in(stages[0], fusion.stored_shape):
+        schedule, reason = backend.tile(fusion, stages[0]), f"it has {reuse}"
+    else:
         return Refusal(f"{hero.name} has no reduction, transpose, window or stencil to gain reuse from")
-    return plan_in_sequence(fusion, hero, config, tiles=True)
+    return schedule if isinstance(schedule, Refusal) else KernelPlan(fusion, hero, schedule, reason)
 
 
-def emit(plan: KernelPlan, kernel: KernelBuilder) -> None:
-    (emit_chain if isinstance(plan.schedule, Chain) else emit_in_sequence)(plan, kernel)
-
-
-EMITTER = Emitter("tiled", plan, emit)
+EMITTER = Emitter("tiled", plan)

@@ -6,11 +6,10 @@ from dataclasses import dataclass
 
 from mlir import ir
 
+from emitters.ir.target import CACHE_LINE
 from emitters.values.builder.core import Builder
 from emitters.values.builder.value import Value
 from hlo.dtypes import PRED, S8, U8, DType
-
-CACHE_LINE = 64
 
 
 def storage_dtype(dtype: DType) -> DType:

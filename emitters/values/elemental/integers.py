@@ -39,7 +39,7 @@ def _safe_divisor(x: Value, y: Value) -> Value:
 def _quotient(x: Value, y: Value) -> Value:
     """No CPU divides integer vectors. A float quotient truncates exactly if the mantissa is wider than they are."""
     dtype = x.dtype
-    if dtype.bits > 32 or x.lanes == y.lanes == 1 or x.builder.target.is_gpu:
+    if dtype.bits > 32 or x.lanes == y.lanes == 1 or x.builder.target.divides_lanes:
         return x / y
     real = F64 if dtype.bits == 32 else F32
     return (x.to(real) / y.to(real)).to(U32 if dtype is U32 else S32).to(dtype)

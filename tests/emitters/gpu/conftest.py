@@ -3,7 +3,6 @@ import numpy as np
 import pytest
 
 import fusion
-from emitters.work_maps import work_maps, write_counts
 from fusion.compiler import load
 from fusion.gpu.exits import generate
 from tools.gpu_emulator.running import ARCHES, emulated, has_card, plan_for, why_no_vulkan
@@ -41,11 +40,7 @@ def on_gpu(target):
                 scale = np.abs(want[np.isfinite(want)]).max(initial=0)
                 np.testing.assert_allclose(got, want, rtol=rtol, atol=rtol * scale)
         plans = [kernel.plan for kernel in planned.kernels]
-        for plan in plans:
-            maps = work_maps(plan)
-            for output in plan.fusion.outputs if plan.emitter != "scatter" else ():
-                counts = write_counts(maps, output)
-                assert counts.max() == 1 and (counts.min() == 1 or plan.emitter == "dynamic_update_slice")
+        assert [plan.unproved_write() for plan in plans] == [None] * len(plans)
         return plans
 
     return run

@@ -7,7 +7,6 @@ import pytest
 from jax import lax
 
 from emitters.gpu.target import GpuTarget
-from emitters.work_maps import work_maps
 from fusion.gpu.exits import generate
 from tools.gpu_emulator.running import emulated, plan_for
 
@@ -18,10 +17,14 @@ def emitters(plans):
     return {plan.emitter for plan in plans}
 
 
+def text_of(plans):
+    return "\n".join(line for plan in plans for line in plan.schedule_lines())
+
+
 def test_neighbouring_threads_take_neighbouring_vectors(draw):
     (kernel,) = plan_for(jax.jit(jnp.tanh).lower(draw(50, 100)), "cuda").kernels
     threads = [(0, 0), (0, 1), (3, 77), (4, 225), (4, 226)]
-    last_lanes = [[found.map.evaluate(thread, (3,)) for thread in threads] for found in work_maps(kernel.plan)]
+    last_lanes = [[found.map.evaluate(thread, (3,)) for thread in threads] for found in kernel.plan.work_maps()]
     assert last_lanes == [[(0, 3), (0, 7), (33, 83), (49, 99), None]] * 2
 
 
@@ -58,7 +61,7 @@ def test_row_reductions(on_gpu, draw):
         return short.sum(1), jnp.argmax(ties, 1), long.sum(), wide.min(1), small.max(1), (small > 48).any(1)
 
     arguments = draw(37, 16), draw(5, 333), draw(33_000), draw(3, 70, dtype=np.int64), draw(9, 48, dtype=np.int8)
-    assert "row_reduction" in emitters(on_gpu(function, *arguments))
+    assert "threads member" in text_of(on_gpu(function, *arguments))
 
 
 def test_softmax_and_layer_norm_are_one_kernel_each(on_gpu, draw):
@@ -67,7 +70,7 @@ def test_softmax_and_layer_norm_are_one_kernel_each(on_gpu, draw):
         return jax.nn.softmax(x), (y - mean) * lax.rsqrt(((y - mean) ** 2).mean(-1, keepdims=True)) * scale
 
     plans = on_gpu(function, draw(3, 1100), draw(2, 5, 50), draw(50))
-    assert [plan.emitter for plan in plans] == ["row_reduction"] * 2
+    assert [plan.emitter for plan in plans] == ["tiled"] * 2
 
 
 def test_a_row_that_is_read_out_of_step_takes_another_kernel(on_gpu, draw):
@@ -80,7 +83,7 @@ def test_a_row_that_is_read_out_of_step_takes_another_kernel(on_gpu, draw):
 
 def test_column_reductions(on_gpu, draw):
     plans = on_gpu(lambda x, y: (x.sum(0), jnp.argmin(y, 1)), draw(45, 132), draw(2, 33, 35, dtype=np.float64))
-    assert emitters(plans) >= {"column_reduction"}
+    assert "threads member in 0..8, 32 threads apart" in text_of(plans)
 
 
 def test_a_reducer_that_is_not_commutative_keeps_its_order(on_gpu, draw):
@@ -90,7 +93,8 @@ def test_a_reducer_that_is_not_commutative_keeps_its_order(on_gpu, draw):
 
 def test_transposes(on_gpu, draw):
     arguments = draw(33, 33), draw(40, 2, 9, dtype=np.int8)
-    assert emitters(on_gpu(lambda x, y: (x + x.T, y.transpose(2, 1, 0) > 0), *arguments)) == {"transpose"}
+    plans = on_gpu(lambda x, y: (x + x.T, y.transpose(2, 1, 0) > 0), *arguments)
+    assert all("in workgroup memory" in text_of([plan]) for plan in plans)
 
 
 def test_scatters_with_atomics(on_gpu, draw):
@@ -103,7 +107,7 @@ def test_scatters_with_atomics(on_gpu, draw):
         )  # fmt: skip
 
     plans = on_gpu(function, draw(9, 7), draw(60, 7), draw(60, dtype=np.int64) // 4)
-    assert all(plan.schedule.atomics for plan in plans if plan.emitter == "scatter")
+    assert all("atomically" in text_of([plan]) for plan in plans if plan.emitter == "scatter")
 
 
 def test_the_last_of_several_overwrites_wins(on_gpu, draw):
@@ -113,12 +117,13 @@ def test_the_last_of_several_overwrites_wins(on_gpu, draw):
 
     order = np.arange(300, dtype=np.int32) * 7 % 300
     plans = on_gpu(function, draw(9, 7), draw(300, dtype=np.int32) // 4, draw(300))
-    assert all(plan.schedule.threads == 300 or plan.schedule.serial for plan in plans if plan.emitter == "scatter")
+    scatters = [text_of([plan]) for plan in plans if plan.emitter == "scatter"]
+    assert all("is in 0..300" in text or "for step" in text for text in scatters)
 
 
 def test_scans(on_gpu, draw):
     plans = on_gpu(lambda x: (jnp.cumsum(x, 1), lax.cummax(x, 0, reverse=True)), draw(40, 70))
-    assert emitters(plans) == {"scan"}
+    assert emitters(plans) == {"tiled"}
 
 
 def test_products(on_gpu, draw):
@@ -142,8 +147,7 @@ def test_narrow_products_use_tensor_cores_on_cuda(on_gpu, draw, target, dtype, s
     sizes = {"m": 40, "k": 72, "n": 66}
     arguments = [draw(*map(sizes.get, letters), dtype=dtype) for letters in spec[:5].split(",")]
     (plan,) = on_gpu(lambda a, b: jnp.einsum(spec, a, b, preferred_element_type=np.float32), *arguments)
-    multiplier = plan.schedule.multiplier
-    assert (type(multiplier).__name__ == "TensorCores") == multiplier.a.copied == (target == "cuda")
+    assert ("tensor cores, with asynchronous copies" in text_of([plan])) == (target == "cuda")
 
 
 def test_control_flow_is_sequenced_by_the_host(on_gpu, draw):

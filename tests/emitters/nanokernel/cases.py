@@ -7,6 +7,7 @@ import jax
 import numpy as np
 from jax import lax
 
+from fusion.backends import backend_for
 from fusion.compiler import Planned, load
 from fusion.options import Options
 from fusion.planning.planner import plan_module
@@ -82,7 +83,9 @@ def lowered(cases):
 
 def planned(cases, config):
     module = read_module(lowered(cases))
-    return Planned.of(module, plan_module(optimize(module, config.strict_ieee), config), config)
+    found = Planned.of(module, plan_module(optimize(module, config.strict_ieee), backend_for(config)), config)
+    assert not any(kernel.plan.unproved_write() for kernel in found.kernels)
+    return found
 
 
 def config_for(wide=None, **options):

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 from jax import lax
 
-from emitters.heroes.nanokernel.streaming import Streaming
 from tests.emitters.nanokernel.cases import (
     BF16,
     F16,
@@ -28,9 +27,9 @@ widths = pytest.mark.parametrize("wide", [False, True])
 def test_primes_and_sizes_just_past_a_block(wide):
     sizes = [(7, 149, 17), (97, 13, 65), (5, 701, 9), (263, 1297, 269), (13, 2053, 257), (27, 4001, 31)]
     plans = check([matmul(*size) for size in sizes], config_for(wide))
-    blockings = [plan.schedule.blocking for plan in plans]
+    texts = ["\n".join(plan.schedule_lines()) for plan in plans]
     assert len(plans) == len(sizes)
-    assert any(b.shares_b and b.depth_blocks > 1 for b in blockings) and any(b.parts > 1 for b in blockings)
+    assert any("pack a piece" in t and "for depth_block" in t for t in texts) and any("groups part" in t for t in texts)
 
 
 def test_sizes_of_zero_and_one():
@@ -97,7 +96,7 @@ def test_constant_weights_are_packed_while_compiling(wide):
         convolution((1, 12, 12, 8), (3, 3, 8, 192)),
     ]
     cases = [Case(lambda a, c=c: c.function(a, c.arguments[1]), c.arguments[:1]) for c in sources]
-    assert [bool(plan.schedule.layout.panels) for plan in check(cases, config_for(wide))] == [True] * 3
+    assert ["where it lies" in str(plan.schedule_lines()) for plan in check(cases, config_for(wide))] == [True] * 3
 
 
 @widths
@@ -108,7 +107,7 @@ def test_skinny_products_stream(wide):
         einsum("km,kn->mn", (300, 200), (300, 2)),
         Case(lambda x, w, s: x @ (w.astype(F32) * s) + 1, (draw((1, 256)), draw((256, 160), np.int8), draw((160,)))),
     ]
-    assert [type(plan.schedule) for plan in check(cases, config_for(wide))] == [Streaming] * len(cases)
+    assert ["stream" in plan.reason for plan in check(cases, config_for(wide))] == [True] * len(cases)
 
 
 def test_long_dots_with_few_results_are_shared_among_threads():

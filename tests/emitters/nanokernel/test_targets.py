@@ -31,7 +31,8 @@ on_avx2 = pytest.mark.skipif("avx2" not in config_for().target.features, reason=
 
 
 def used(plans):
-    return {plan.schedule.layout.block.multiplier for plan in plans}
+    names = {name for plan in plans for name in re.findall(r"sums by (\w+)", str(plan.schedule_lines()))}
+    return {each for each in vars(isa).values() if isinstance(each, isa.Multiplier) and each.name in names}
 
 
 def constant_weights(case):

@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import pytest
 
 import fusion
-from emitters.cpu.overlap.prediction import predicted_cycles
+from emitters.model.overlap import predicted_cycles
 from fusion.compiler import plan
 from hlo.read import read_module
 

@@ -10,7 +10,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from fusion import compiler
+from emitters.cpu.backend import CpuBackend
+from emitters.dispatch import classify
 from fusion.cli import main
 from hlo.ir import Instruction
 
@@ -81,17 +82,16 @@ def test_a_failed_check_names_the_first_kernel_that_differs(fusion, monkeypatch)
     def function(x):
         return jax.lax.fori_loop(0, 3, lambda _, v: jnp.abs(jax.lax.optimization_barrier(v - 1)), x * 2)
 
-    def wrong_abs(plan, *rest):
+    def wrong_abs(backend, plan, *rest):
         (stage, *_) = plan.fusion.stages
         if stage.hero.opcode == "abs":
             wrong = Instruction("negate", stage.hero.shape, stage.hero.operands)
             fused = replace(plan.fusion, stages=(replace(stage, results=(wrong,)),), outputs=(wrong,))
-            plan = replace(classify(fused, rest[1]), aliases=plan.aliases)
-        return emit_kernel(plan, *rest)
+            plan = replace(classify(fused, backend), aliases=plan.aliases)
+        return lower(backend, plan, *rest)
 
-    from emitters.dispatch import classify, emit_kernel
-
-    monkeypatch.setattr(compiler, "emit_kernel", wrong_abs)
+    lower = CpuBackend.lower
+    monkeypatch.setattr(CpuBackend, "lower", wrong_abs)
     Path("loop.mlir").write_text(jax.jit(function).lower(np.zeros(500, np.float32)).as_text(debug_info=True))
     status, out, _ = fusion("run", "loop.mlir", "--check", "--cache-dir=off")
     assert status == 1

@@ -12,7 +12,8 @@ def cold(function, *shapes):
     """The sizes of the cold kernels' first outputs, and whether the driver is cold."""
     lowered = jax.jit(function).lower(*(jax.ShapeDtypeStruct(shape, np.float32) for shape in shapes))
     planned = plan(read_module(lowered), Options.resolve())
-    sizes = [kernel.plan.fusion.outputs[0].shape.size for kernel in cold_kernels(planned.program, planned.kernels)]
+    found = cold_kernels(planned.program, planned.kernels, planned.config.target)
+    sizes = [kernel.plan.fusion.outputs[0].shape.size for kernel in found]
     return sizes, is_cold_driver(planned.program)
 
 

@@ -13,8 +13,10 @@ import numpy as np
 import pytest
 from mlir import ir
 
+from emitters.ir.building import allocate
 from emitters.ir.fusion import Fusion, Stage
 from emitters.ir.plan import KernelPlan
+from emitters.ir.schedule import Storage
 from emitters.values.builder.core import new_context
 from fusion.native.driver import MAIN, emit_driver
 from fusion.native.loading import compile_modules
@@ -28,7 +30,6 @@ from hlo import ops
 from hlo.dtypes import PRED, S32, S64, U8, U32
 from hlo.ir import Computation, Instruction
 from hlo.shape import Shape
-from indexing.work import WorkDimensions
 
 SHAPES = [Shape(U32, (n,)) for n in (0, 1, 100, 100, 100, 300)] + [Shape(U8, (400,))]
 
@@ -55,14 +56,16 @@ class Graph:
         outputs = tuple(self.value(s) for s in shapes or rng.choices(pool, k=rng.randint(1, 2)))
         pairs = [(o, i) for o, a in enumerate(outputs) for i, b in enumerate(inputs) if a.shape == b.shape]
         aliases = dict([rng.choice(pairs)]) if pairs and rng.random() < 0.3 else {}
+        may_alias = tuple(pair for pair in pairs if rng.random() < 0.7)
+        temporaries = [self.value(shape) for shape in rng.choices(SHAPES, k=rng.random() < 0.2)]
         plan = KernelPlan(
             Fusion(outputs[0].name, (Stage(outputs, inputs),), outputs),
             outputs[0],
-            WorkDimensions(),
-            aliases=aliases,
-            may_alias=tuple(pair for pair in pairs if rng.random() < 0.7),
-            temporaries=tuple(rng.choices(SHAPES, k=rng.random() < 0.2)),
+            allocate(Storage.ARENA, temporaries),
+            "",
+            aliases,
         )
+        vars(plan)["may_alias"] = may_alias
         return Launch(plan)
 
     def control(self, opcode, operands, shapes, blocks=()):

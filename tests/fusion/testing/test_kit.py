@@ -26,13 +26,13 @@ def case(tmp_path):
     return write
 
 
-def emitter(body):
+def emitter(body, work=None):
     """`body(kernel, output, value)` writes the kernel, with `value(position)` for the right elements."""
 
     def emit(plan, kernel):
         body(kernel, kernel.outputs[plan.hero], lambda at: kernel.value(plan.hero, (at,)))
 
-    return Emitter("mine", lambda fusion, _: KernelPlan(fusion, fusion.outputs[0], WorkDimensions()), emit)
+    return Emitter("mine", lambda fusion, _: KernelPlan(fusion, fusion.outputs[0], work or WorkDimensions()), emit)
 
 
 def runs(*spans):
@@ -69,6 +69,26 @@ def onto_input(kernel, out, value):
 def test_the_kit_catches_a_faulty_emitter(case, body, complaint):
     with pytest.raises(AssertionError, match=complaint):
         check(case(), emitters=[emitter(body)])
+
+
+def in_four_groups(kernel, out, value):
+    with kernel.work_groups(4, 10) as group:
+        out.store((group * 8 + lane(8),), value(group * 8 + lane(8)))
+
+
+@pytest.mark.parametrize(
+    ("body", "work", "complaint"),
+    [
+        (in_four_groups, WorkDimensions(1, 4, (8,)), "declares 1 groups .* and runs 4 work groups"),
+        (runs((0, 32)), WorkDimensions(4, 1, (8,)), "declares 4 groups .* and runs 1 work groups"),
+        (in_four_groups, WorkDimensions(4, 1, (2,)), "covers 8 elements, and writes 32"),
+        (in_four_groups, WorkDimensions(4, 128, (32,)), "covers 16,384 elements, and writes 32"),
+    ],
+)
+def test_the_kit_holds_an_emitter_to_its_work_dimensions(case, body, work, complaint):
+    check(case(), emitters=[emitter(in_four_groups, WorkDimensions(4, 1, (8,)))])
+    with pytest.raises(AssertionError, match=complaint):
+        check(case(), emitters=[emitter(body, work)])
 
 
 def test_repeated_writes_can_be_allowed(case):

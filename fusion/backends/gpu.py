@@ -1,22 +1,18 @@
-"""The planner's choices that differ on a GPU, where the groups of one kernel cannot wait for each other."""
+"""The planner's choices for a GPU, where the groups of one kernel cannot wait for each other."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
 
-from emitters.dispatch import classify
-from emitters.gpu.rows import Rows, runs_along_rows, schedule_rows
+from emitters.gpu.backend import GpuBackend
 from emitters.gpu.scatter import LONGEST_SERIAL, colliding_axes
 from emitters.heroes import linalg
 from emitters.heroes.scatter import Axes
-from emitters.ir.fusion import Fusion, Stage
-from emitters.ir.target import Config
-from emitters.stages import folds
-from emitters.values.monoid import Monoid, fold_length
+from emitters.ir.reductions import fold_length
+from emitters.values.monoid import Monoid
 from fusion.planning import scans
+from fusion.planning.backend import PlanningBackend
 from fusion.planning.prepare import in_parts, in_short_chains, own_fills
-from fusion.planning.steps import Launch
 from hlo import ops
 from hlo.dtypes import S32
 from hlo.errors import UnsupportedError
@@ -35,34 +31,25 @@ _LEAST_COLUMNS = 32  # fewer than a group of a column reduction takes are folded
 _WITHOUT_EMITTER = ("sort", "top_k", "dft", "draw", *linalg.OPCODES)
 
 
-def prepare(computation: Computation, config: Config) -> Computation:
-    for op in computation.instructions:
-        if op.opcode in _WITHOUT_EMITTER:
-            raise UnsupportedError(f"{op.opcode} has no emitter for target {config.target.name}", op)
-    if config.strict_ieee and config.target.name == "vulkan":
-        raise UnsupportedError("Vulkan cannot honour strict_ieee: a driver may flush subnormals")
-    for rule in (_split_scan, in_short_chains, _split_reduction, _overwrite_in_parallel, _separate_operands):
-        computation = rewrite(computation, rule)
-    return own_fills(computation)
+class Gpu(GpuBackend, PlanningBackend):
+    relays_records = False
+
+    def prepare(self, computation: Computation) -> Computation:
+        config = self.config
+        for op in computation.instructions:
+            if op.opcode in _WITHOUT_EMITTER:
+                raise UnsupportedError(f"{op.opcode} has no emitter for target {config.target.name}", op)
+        if config.strict_ieee and config.target.name == "vulkan":
+            raise UnsupportedError("Vulkan cannot honour strict_ieee: a driver may flush subnormals")
+        for rule in (_split_scan, in_short_chains, _split_reduction, _overwrite_in_parallel, _separate_operands):
+            computation = rewrite(computation, rule)
+        return own_fills(computation)
+
+    def prepare_formed(self, body: Computation) -> Computation:
+        return self.prepare(body)
 
 
-def share_rows(stages: Sequence[Stage], config: Config) -> bool:
-    """Whether one team of threads should take each row through all of `stages`."""
-    rows = None if "row_reduction" in config.disable else schedule_rows(stages, config)
-    return isinstance(rows, Rows) and all(runs_along_rows(stage) for stage in stages if folds(stage.hero))
-
-
-def launches(fusion: Fusion, config: Config) -> Iterator[Launch]:
-    """One kernel if an emitter takes all the stages, and otherwise one for each."""
-    try:
-        plan = classify(fusion, config)
-    except UnsupportedError:
-        if len(fusion.stages) == 1:
-            raise
-        for stage in fusion.stages:
-            yield Launch(classify(Fusion(stage.results[0].name, (stage,), stage.results), config))
-    else:
-        yield Launch(plan)
+BACKEND = Gpu
 
 
 def _split_reduction(op: Instruction) -> list[Instruction] | None:

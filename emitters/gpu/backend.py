@@ -1,0 +1,62 @@
+"""The tiles of a GPU, where a kernel is one launch whose groups cannot wait for each other."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from emitters.gpu import matmul, scatter
+from emitters.gpu.columns import plan_columns
+from emitters.gpu.kernel import GpuKernel
+from emitters.gpu.lowering import GpuLowering
+from emitters.gpu.rows import plan_rows, runs_along_rows
+from emitters.gpu.scan import plan_scan
+from emitters.gpu.sweep import plan_sweep
+from emitters.gpu.transpose import plan_transpose
+from emitters.heroes import concatenate, dynamic_update_slice, loop, tiled
+from emitters.ir.backend import Backend, Emitter
+from emitters.ir.fusion import Fusion, Stage
+from emitters.ir.plan import KernelDefinition, KernelPlan, Refusal
+from emitters.ir.reductions import folds
+from emitters.ir.schedule import Schedule
+from emitters.ir.statement import Statement
+from emitters.ir.tile_axes import TileAxis, own_axes
+from emitters.values.site import Site
+from hlo.errors import FusionError
+from hlo.ir import Instruction
+
+_HEROES = (matmul, tiled, concatenate, dynamic_update_slice, loop, scatter)
+
+
+class GpuBackend(Backend):
+    groups_can_wait = cuts_loops = False
+
+    @property
+    def emitters(self) -> Sequence[Emitter]:
+        if outside := self.config.emitters:
+            raise FusionError(f"the emitter {outside[0].name} writes CPU code, not {self.config.target.name}")
+        return [hero.EMITTER for hero in _HEROES]
+
+    def sweep(self, fusion: Fusion, statements: Sequence[Statement], tiles: bool = False) -> Schedule:
+        return plan_sweep(fusion, statements, self.config)
+
+    def tile(self, fusion: Fusion, stage: Stage) -> Schedule | Refusal:
+        if folds(stage.hero):
+            return plan_columns(stage, self.config) or plan_rows([stage], own_axes(stage), self.config)
+        return plan_transpose(fusion, stage, self.config) or Refusal(f"{stage.hero.name} has no square to transpose")
+
+    def chain(self, fusion: Fusion, axes: Sequence[TileAxis]) -> Schedule | Refusal:
+        return plan_rows(fusion.stages, axes, self.config)
+
+    def chain_pays(self, stages: Sequence[Stage], axes: Sequence[TileAxis]) -> bool:
+        fits = not isinstance(plan_rows(stages, axes, self.config), Refusal)
+        return fits and all(runs_along_rows(stage) for stage in stages if folds(stage.hero))
+
+    def scan(self, op: Instruction) -> Schedule:
+        return plan_scan(op, self.config)
+
+    def lower(self, plan: KernelPlan, name: str, alignments: Sequence[int] | None = None) -> KernelDefinition:
+        """Every buffer on a device has the same alignment."""
+        kernel = GpuKernel(plan, name, self.config)
+        with kernel.launch():
+            GpuLowering(kernel).walk(plan.schedule, [Site()])
+        return kernel.finish()

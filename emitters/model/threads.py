@@ -1,0 +1,31 @@
+"""How many threads a loop over work groups pays for."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from emitters.ir.target import Config
+from emitters.model.machines import machine_of
+
+MAX_CHUNKS_PER_THREAD = 32  # an estimate
+
+
+@dataclass(frozen=True)
+class Distribution:
+    threads: int
+    chunks_per_thread: int
+    cyclic: bool
+
+    @property
+    def chunks(self) -> int:
+        return self.threads * self.chunks_per_thread
+
+
+def distribute(groups: int, cycles_per_group: int, uneven: bool, config: Config) -> Distribution | None:
+    """How to deal out a loop's groups, or None if one thread is faster."""
+    machine, cycles = machine_of(config.target), groups * cycles_per_group
+    threads = min(config.threads, groups, cycles // machine.thread_cycles)
+    if not config.threaded or threads < 2:
+        return None
+    chunks = min(-(-groups // threads), cycles // threads // machine.chunk_cycles, MAX_CHUNKS_PER_THREAD)
+    return Distribution(threads, max(chunks, 1), uneven and chunks > 1)

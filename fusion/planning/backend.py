@@ -1,0 +1,21 @@
+"""What the planner asks of a backend, beyond what the emitters do."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from typing import ClassVar
+
+from emitters.ir.backend import Backend
+from hlo.ir import Computation
+
+
+class PlanningBackend(Backend):
+    relays_records: ClassVar[bool]  # whether an array of short records may be stored field by field
+
+    @abstractmethod
+    def prepare(self, computation: Computation) -> Computation:
+        """Rewrite a computation into what the emitters do well, before fusions are formed."""
+
+    def prepare_formed(self, body: Computation) -> Computation:
+        """The same for a fusion that arrives formed, which is kept as it is if it can be."""
+        return body
