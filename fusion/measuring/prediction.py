@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from emitters.model.overlap import predicted_cycles
 from emitters.ir.target import Config
+from emitters.model.overlap import predicted_cycles
 from fusion.measuring.costs import kernel_cost
 from fusion.planning.kernels import SharedKernel
 

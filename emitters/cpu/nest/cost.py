@@ -25,8 +25,13 @@ _ACCUMULATOR_CODE = 10  # instructions that start one, merge its partial sums an
 _CODE_SIZE = 2  # of each instruction in the body, so that short nests stay small and compile fast
 
 
-def nest_cost(space: IterationSpace, axes: Sequence[Axis], width: int, backend: Backend, repeats: int) -> float:
-    """`width` is the number of lanes in one register, and `repeats` how often the nest runs."""
+def nest_cost(
+    space: IterationSpace, axes: Sequence[Axis], width: int, backend: Backend, repeats: int
+) -> tuple[float, float]:
+    """The instructions that run, and the charge for its code.
+
+    `width` is the number of lanes in one register, and `repeats` how often the nest runs.
+    """
     target, writes = backend.config.target, space.statement.writes
     loops = [axis for axis in axes if not axis.unrolled]
     tiled = [axis for axis in axes if axis.tile > 1]
@@ -74,7 +79,7 @@ def nest_cost(space: IterationSpace, axes: Sequence[Axis], width: int, backend: 
         total *= LEAST_GAIN ** math.log2(-(-lanes // width))
     ragged = math.prod(1 + bool(axis.size % axis.tile) for axis in tiled)
     price = machine_of(target).issue_width * backend.code_price
-    return total + ((_CODE_SIZE + price) * space.live * copies + price * overhead) * ragged / repeats
+    return total, ((_CODE_SIZE + price) * space.live * copies + price * overhead) * ragged / repeats
 
 
 def _access_cost(

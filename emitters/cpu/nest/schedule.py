@@ -61,9 +61,9 @@ def plan_nest(
     if not vectors:
         space = _side_by_side(space)
     choices = dict.fromkeys(_choices(space, width, tiles, regroups)) if vectors else [space.axes]
-    instructions, chosen = min(
+    (instructions, _), chosen = min(
         ((nest_cost(space, c, width, backend, repeats), c) for c in tuned_choices(choices, width, backend.tuning)),
-        key=lambda pair: pair[0],
+        key=lambda pair: sum(pair[0]),
     )
     machine, points = machine_of(config.target), math.prod(axis.size for axis in chosen)
     compute = instructions / machine.issue_width

@@ -31,6 +31,13 @@ from hlo.dtypes import PRED, S32, S64, U8, U32
 from hlo.ir import Computation, Instruction
 from hlo.shape import Shape
 
+
+@pytest.fixture(autouse=True)
+def loops_of_unknown_length(monkeypatch):
+    """These loops are made of steps alone, with no HLO to count their trips on."""
+    monkeypatch.setattr("fusion.planning.buffers.constant_trips", lambda _: None)
+
+
 SHAPES = [Shape(U32, (n,)) for n in (0, 1, 100, 100, 100, 300)] + [Shape(U8, (400,))]
 
 
