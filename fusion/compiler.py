@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import gc
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import lru_cache, partial
 from typing import Any
 
 from mlir import ir
@@ -31,6 +30,7 @@ from fusion.planning.steps import Block, Launch
 from fusion.runtime.abi import MAIN
 from fusion.runtime.arrays import argument_shape
 from fusion.runtime.artifact import Artifact, KernelSummary, LaunchSummary
+from fusion.runtime.background import collector_paused
 from fusion.runtime.executable import Executable
 from fusion.runtime.polymorphic import PolymorphicExecutable
 from fusion.targets import GPU_TARGET_NAMES
@@ -122,16 +122,9 @@ def _marked(module: ir.Module, function: str, mark: str) -> ir.Module:
 
 
 @contextmanager
-def _collector_paused() -> Iterator[None]:
-    """A compile makes many objects and few cycles. Scanning them took a tenth of the time of a transformer's."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        with keeping_expressions():
-            yield
-    finally:
-        if enabled:
-            gc.enable()
+def _compiling() -> Iterator[None]:
+    with collector_paused(), keeping_expressions():
+        yield
 
 
 def compile(source: Any, **options: Any) -> Executable | PolymorphicExecutable:
@@ -149,7 +142,7 @@ def compile(source: Any, **options: Any) -> Executable | PolymorphicExecutable:
         return PolymorphicExecutable(partial(_compile_source, source, resolved), shape_of)
 
 
-@_collector_paused()
+@_compiling()
 def _compile_source(source: Any, options: Options, argument_shapes: Sequence[Shape] | None = None) -> Executable:
     stopwatch = Stopwatch()
     with stopwatch.phase("read"):
@@ -157,7 +150,7 @@ def _compile_source(source: Any, options: Options, argument_shapes: Sequence[Sha
     return compile_module(module, options, stopwatch=stopwatch)
 
 
-@_collector_paused()
+@_compiling()
 def compile_module(
     module: Module,
     options: Options,
@@ -165,11 +158,12 @@ def compile_module(
     foreign: bool = False,
     donated: Mapping[int, int] | None = None,
     stopwatch: Stopwatch | None = None,
+    cache: bool = True,
 ) -> Executable:
     """Compile an imported module.
 
     With `foreign`, each custom call is a site at which the driver calls its host. `donated` maps the number of a result
-    to that of the parameter whose buffer it will be.
+    to that of the parameter whose buffer it will be. Without `cache`, only its pieces go through the disk cache.
     """
     stopwatch, donated = stopwatch or Stopwatch(), dict(donated or {})
 
@@ -185,11 +179,11 @@ def compile_module(
 
     with stopwatch.phase("cache"):
         # No key can cover the code that an outside emitter runs, and none has the lines that a profile shows.
-        artifact = cached(None if options.emitters or options.profile else options.cache_dir, inputs, make)
+        artifact = cached(None if not cache or options.emitters or options.profile else options.cache_dir, inputs, make)
     if options.log:
         _log(artifact, stopwatch)
     # Plans are large and seldom asked for again, so they are made anew instead of kept.
-    replanned = cache(lambda: plan(module, options, donated))
+    replanned = lru_cache(lambda: plan(module, options, donated))
     return _executable(artifact, options, lambda number: replanned().kernel_text(number))
 
 

@@ -28,8 +28,9 @@ class Literal:
 
     @cached_property
     def key(self) -> tuple[str, tuple[int, ...], bytes]:
-        data = self.array.tobytes()
-        return self.array.dtype.name, self.array.shape, data if len(data) <= 32 else hashlib.sha256(data).digest()
+        array = self.array
+        data = array.tobytes() if array.nbytes <= 32 else hashlib.sha256(array.reshape(-1).view(np.uint8).data).digest()
+        return array.dtype.name, array.shape, data
 
     def __hash__(self) -> int:
         return hash(self.key)

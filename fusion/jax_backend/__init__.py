@@ -1,6 +1,6 @@
 """The JAX backend: a stock CPU or CUDA client whose modules are rewritten into calls of our own code.
 
-JAX imports this package in every process, so the compiler is not imported until the first compile for that client.
+JAX imports this package in every process, so nothing more is imported until the first compile for that client.
 """
 
 from __future__ import annotations
@@ -32,7 +32,7 @@ def _make_client() -> Any:
 
     if complaint := private.version_complaint(jax.__version__):
         raise FusionError(complaint)
-    on_cuda = os.environ.get("FUSION_TARGET") == "cuda"  # `Options` would import the compiler
+    on_cuda = os.environ.get("FUSION_TARGET") == "cuda"
     if on_cuda:
         from fusion.jax_backend.cuda.client import make_client
     client = make_client() if on_cuda else _make_cpu_client()
@@ -65,7 +65,7 @@ def _show_in_tools() -> None:
 
 
 def _compile(request: Request, on_cuda: bool) -> Any:
-    from fusion.jax_backend.compiling import compile_request
+    from fusion.jax_backend.loading import load_or_compile
 
     _show_in_tools()
-    return compile_request(request, on_cuda)
+    return load_or_compile(request, on_cuda)

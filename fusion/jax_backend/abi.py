@@ -74,8 +74,11 @@ Process = record(
     "api site_api python_api state_type programs hook sweep_pending sweep add_pending_call fusion_call "
     "advise_huge_pages unknown_program out_of_memory device_failed",
 )
-# One compiled segment. `users` counts the XLA executables that call it. `fresh` lists `Fresh` records.
-Program = record("Program", "next key users executable arguments results sites fresh_count fresh")
+# One compiled segment. `users` counts the XLA executables that call it. `fresh` lists `Fresh` records, and
+# `captured` the addresses of the parameters that follow the call's own arguments.
+Program = record(
+    "Program", "next key users executable arguments results sites fresh_count fresh captured_count captured"
+)
 Fresh = record("Fresh", "slot bytes")
 # A foreign site: an FFI `handler`, with a model of its frame and `count` operands. A Python site has `callbacks`.
 Site = record("Site", "callbacks handler frame count operands")

@@ -20,11 +20,10 @@ import jax
 from emitters.ir.target import Config
 from fusion.cache import cached
 from fusion.jax_backend import abi
-from fusion.jax_backend.glue import glue_code
 from fusion.native.loading import load_runtime
 from fusion.options import Options
 from fusion.runtime import native
-from fusion.runtime.library import Library
+from fusion.runtime.library import Library, ObjectCode
 from fusion.targets import resolve_target
 from hlo.errors import FusionError
 
@@ -60,7 +59,12 @@ class Bridge:
 
     platform = "cpu"
     targets: tuple[tuple[str, str], ...] = ((TARGET, "execute"),)
-    glue_code = staticmethod(glue_code)
+
+    @staticmethod
+    def glue_code(config: Config) -> ObjectCode:
+        from fusion.jax_backend.glue import glue_code
+
+        return glue_code(config)
 
     def __init__(self) -> None:
         config = Config(resolve_target("host"))

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import time
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from jaxlib.mlir import ir
@@ -14,10 +13,13 @@ from emitters.dispatch import check_names
 from fusion.backends import backend_for
 from fusion.jax_backend import long_calls, report, sharding, stablehlo
 from fusion.jax_backend.bridge import bridge
+from fusion.jax_backend.captured import UNKNOWN, Captured
+from fusion.jax_backend.lifting import with_parameters_for
 from fusion.jax_backend.partitioning import partition
-from fusion.jax_backend.placement import Leftover, Placement
+from fusion.jax_backend.parts import Part, new_key
+from fusion.jax_backend.placement import Leftover, Placement, kind_of
 from fusion.jax_backend.private import Request
-from fusion.jax_backend.programs import Part, Program, compile_program, new_key
+from fusion.jax_backend.programs import Program
 from fusion.jax_backend.regions import Segment, Splitter
 from fusion.jax_backend.stablehlo import (
     attributes_of,
@@ -31,25 +33,29 @@ from fusion.jax_backend.stablehlo import (
 )
 from fusion.options import Options
 from fusion.runtime.background import in_background
-from fusion.targets import GPU_TARGET_NAMES, check_runnable, resolve_target
 from hlo.errors import DeviceError, FusionError, UnsupportedError
 from hlo.read.lowering import run_passes
+
+# While it partitions a module, XLA calls the user's Python for these.
+_PARTITIONED_BY_CALLBACK = ("CustomSPMDPartitioning", "InspectSharding")
 
 
 @dataclass(frozen=True)
 class Outcome:
+    """It is `reusable` if it follows from the module alone, and not from what else this process has registered."""
+
     executable: Any
     programs: list[Program]
     leftovers: list[Leftover]
+    reusable: bool = False
+    log: str = ""
 
 
-def compile_request(request: Request, on_cuda: bool) -> Any:
-    start, options = time.perf_counter(), Options.resolve(strict_ieee=request.keeps_subnormals or None)
-    _check_target(options, on_cuda)
+def compile_request(request: Request, options: Options, captured: Captured, is_cached: bool) -> Outcome:
+    """`is_cached` says that the caller keeps a reusable outcome."""
     with request.module.context, ir.Location.unknown():
-        name = request.module.operation.attributes["sym_name"].value
         try:
-            outcome = _compile(request, options)
+            outcome = _compile(request, options, captured, is_cached)
         except DeviceError:
             raise
         except Exception as error:  # one of our limits or faults, which must not stop a program that XLA can run
@@ -58,33 +64,21 @@ def compile_request(request: Request, on_cuda: bool) -> Any:
             outcome = Outcome(None, [], [Leftover("the whole function", reason, foreign=False, cause=error)])
     executable = outcome.executable or request.compile_unchanged()  # first, since XLA may refuse the module too
     report.fallbacks(outcome.leftovers, options)
-    if options.log:
-        report.log(name, outcome.programs, outcome.leftovers, time.perf_counter() - start)
-    return executable
+    log = report.summary(outcome.programs, outcome.leftovers) if options.log else ""
+    return replace(outcome, executable=executable, log=log)
 
 
-def _check_target(options: Options, on_cuda: bool) -> None:
-    if options.target in GPU_TARGET_NAMES and options.target != "cuda":
-        raise FusionError(f"under JAX the target must be a CPU or cuda, but FUSION_TARGET is {options.target}")
-    if (options.target == "cuda") != on_cuda:
-        raise FusionError(
-            f"the backend was started for {'cuda' if on_cuda else 'a CPU'}, but FUSION_TARGET is now {options.target}: "
-            "set it before the backend is first used"
-        )
-    target = resolve_target(options.target, options.arch)
-    if not on_cuda:
-        check_runnable(target)
+def _compile(request: Request, options: Options, captured: Captured, is_cached: bool) -> Outcome:
+    module = request.module
+    if not ops_of(body_of(functions(module)["main"])):
+        return Outcome(None, [], [], reusable=True)
+    if not sharding.needs_partitioning(module):
+        return _place_and_compile(request, module, options, captured, is_cached)
+    is_cached = is_cached and not any(kind_of(op) in _PARTITIONED_BY_CALLBACK for op in nested_ops(module.operation))
+    return _place_and_compile(request, partition(request), options, captured, is_cached)
 
 
-def _compile(request: Request, options: Options) -> Outcome:
-    if not ops_of(body_of(functions(request.module)["main"])):
-        return Outcome(None, [], [])
-    if not sharding.needs_partitioning(request.module):
-        return _place_and_compile(request, request.module, options)
-    return _place_and_compile(request, partition(request), options)
-
-
-def _place_and_compile(request: Request, module: Any, options: Options) -> Outcome:
+def _place_and_compile(request: Request, module: Any, options: Options, captured: Captured, is_cached: bool) -> Outcome:
     """Try again for as long as each failure teaches that more ops must stay with XLA."""
     kind, compile_and_load = Placement, _compile_both
     if options.target == "cuda":
@@ -94,9 +88,12 @@ def _place_and_compile(request: Request, module: Any, options: Options) -> Outco
     while True:
         known = len(placement.leftovers)
         try:
-            if rewritten := _rewrite(module, placement, request.spans_processes):
-                executable, programs = compile_and_load(request, *rewritten, options) if rewritten[1] else (None, [])
-                return Outcome(executable, programs, list(dict.fromkeys(placement.leftovers.values())))
+            if rewritten := _rewrite(module, placement, request.spans_processes, captured):
+                leftovers = list(dict.fromkeys(placement.leftovers.values()))
+                reusable = is_cached and (not leftovers or (placement.only_collectives_stay and not captured.lifted))
+                parts = [replace(part, is_cached=reusable) for part in rewritten[1]]
+                executable, programs = compile_and_load(request, rewritten[0], parts, options) if parts else (None, [])
+                return Outcome(executable, programs, leftovers, reusable)
         except UnsupportedError as error:
             known = len(placement.leftovers)
             placement.blame(module, error)
@@ -106,7 +103,9 @@ def _place_and_compile(request: Request, module: Any, options: Options) -> Outco
             raise UnsupportedError(f"{list(placement.leftovers.values())[-1].name} cannot be set apart")
 
 
-def _rewrite(module: Any, placement: Placement, shared: bool) -> tuple[Any, list[Part]] | None:
+def _rewrite(
+    module: Any, placement: Placement, shared: bool, captured: Captured = UNKNOWN
+) -> tuple[Any, list[Part]] | None:
     """The module for XLA and the parts for us, or None if more ops turned out to need XLA."""
     if placement.splits:
         source = result = stablehlo.copy_module(module)
@@ -115,15 +114,16 @@ def _rewrite(module: Any, placement: Placement, shared: bool) -> tuple[Any, list
         reuse = {number: body_of(main).arguments[argument] for number, argument in _donations(main).items()}
         sharding.split_local_code(result, splitter, reuse)
         placement.after_splitting(result)
-        segments = splitter.segments
+        segments, captured = splitter.segments, UNKNOWN
     else:
-        source, (result, segments) = module, _whole_of_main(module)
+        source = with_parameters_for(module, captured.lifted) if captured.lifted else module
+        result, segments = _whole_of_main(module)
     imported = [placement.import_function(source, segment.function) for segment in segments]
     if not all(imported):
         return None
     parts = []
     for segment, ours in zip(segments, filter(None, imported), strict=True):
-        parts.append(Part(new_key(ours, shared), ours, segment.donated))
+        parts.append(Part(new_key(ours, shared), ours, segment.donated, captured.arrays))
         stablehlo.bind_call(segment.call, parts[-1].key, bool(ours.entry.effects), segment.donated)
     if source is result:
         for name, function in functions(result).items():
@@ -146,7 +146,7 @@ def _compile_both(request: Request, module: Any, parts: Sequence[Part], options:
     leases = [bridge().reserve(part.key) for part in parts]
     executable = in_background(lambda: request.compile(module), "hlo-fusion XLA compile")
     try:
-        programs = [compile_program(part.key, part.module, options, part.donated) for part in parts]
+        programs = [part.compile(options) for part in parts]
         for program in programs:
             program.load(request.host_callbacks)
     finally:

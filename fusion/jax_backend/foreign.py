@@ -1,8 +1,7 @@
-"""Custom calls that the driver makes itself, as plain data that outlasts the module that they came from."""
+"""Reading the custom calls that the driver can make itself."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -10,43 +9,10 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
 
 from fusion.jax_backend import abi, private
+from fusion.jax_backend.sites import PYTHON_CALLBACKS, Attributes, ForeignCall, Numbers
 from fusion.jax_backend.stablehlo import TYPED_FFI, is_token, shape_of
 from hlo import dtypes
 from hlo.shape import Shape
-
-PYTHON_CALLBACKS = ("xla_ffi_python_cpu_callback", "xla_ffi_partitioned_python_cpu_callback")
-
-
-@dataclass(frozen=True)
-class Numbers:
-    """A scalar or array attribute."""
-
-    dtype: str
-    data: bytes
-    count: int | None  # None for a scalar
-
-
-Attributes = tuple[tuple[str, "Numbers | bytes | Attributes"], ...]
-
-
-@dataclass(frozen=True)
-class ForeignCall:
-    """An FFI call. A shape of None is a token. `aliases` holds (result, operand) pairs that share one buffer."""
-
-    target: str
-    operands: tuple[Shape | None, ...]
-    results: tuple[Shape | None, ...]
-    attributes: Attributes
-    aliases: tuple[tuple[int, int], ...]
-
-    @property
-    def is_python_callback(self) -> bool:
-        return self.target in PYTHON_CALLBACKS
-
-    @property
-    def may_await_threads(self) -> bool:
-        """Whether the handler may hand its work to XLA's thread pool, and return a future for it."""
-        return not self.is_python_callback and not self.target.startswith("lapack_")
 
 
 class _NotCallable(Exception):

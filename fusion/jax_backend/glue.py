@@ -149,8 +149,11 @@ def with_program(
 
 def buffer_table(b: SystemBuilder, frame: Struct, program: Struct) -> Value:
     """The driver's table, on the stack."""
-    table = b.stack((program["arguments"] + program["results"]) * WORD)
-    for side, start in (("arguments", table), ("results", table + program["arguments"] * WORD)):
+    parameters = program["arguments"] + program["captured_count"]
+    table = b.stack((parameters + program["results"]) * WORD)
+    with b.count(0, program["captured_count"]) as number:
+        b.store(table + (program["arguments"] + number) * WORD, _item(b, program["captured"], number))
+    for side, start in (("arguments", table), ("results", table + parameters * WORD)):
         buffers = frame.part(side)["items"]
         with b.count(0, program[side]) as number:  # any tokens and spare results come last
             b.store(start + number * WORD, Struct(b, abi.Buffer, _item(b, buffers, number))["data"])

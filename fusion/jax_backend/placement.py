@@ -57,6 +57,10 @@ class Placement:
         """Whether XLA runs ops of its own between our calls."""
         return self._has_peers or bool(self.leftovers)
 
+    @property
+    def only_collectives_stay(self) -> bool:
+        return self._names <= _COLLECTIVES
+
     def before_splitting(self, module: Any) -> None:
         """A chance to prepare the copy that is about to be cut, and to mark its ops."""
 

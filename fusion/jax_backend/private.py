@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import hashlib
 import inspect
 import re
 from collections.abc import Callable, Sequence
@@ -104,6 +105,15 @@ class Request:
     host_callbacks: Sequence[Callable[..., Any]]
     devices: Any
     compile_unchanged: Callable[[], Any]
+
+    @property
+    def name(self) -> str:
+        return self.module.operation.attributes["sym_name"].value
+
+    @property
+    def options_digest(self) -> bytes:
+        """Of all that XLA is told beside the module, its flags and the devices included."""
+        return hashlib.sha256(self.options.SerializeAsString()).digest()
 
     @property
     def spans_processes(self) -> bool:

@@ -4,47 +4,42 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import hashlib
-import itertools
 import re
 import secrets
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from emitters.ir.target import Target
-from fusion.compiler import compile_module
 from fusion.jax_backend import abi, private
 from fusion.jax_backend.bridge import TARGET, Bridge, Lease, bridge, bridge_of
-from fusion.jax_backend.foreign import ForeignCall
-from fusion.jax_backend.packing import with_packed_boundary
-from fusion.jax_backend.sites import SiteTable
+from fusion.jax_backend.sites import ForeignCall, SiteTable
 from fusion.options import Options
 from fusion.runtime.abi import HUGE_BUFFER_BYTES
+from fusion.runtime.arrays import allocate
 from fusion.runtime.artifact import Artifact
 from fusion.runtime.executable import Executable
-from fusion.targets import check_runnable, resolve_target
+from fusion.targets import check_runnable
+from hlo.dtypes import U8
 from hlo.errors import FusionError
-from hlo.ir import Module
+from hlo.shape import Shape
 
-_KEY_BITS = 62
-_shared_compiles: dict[bytes, Iterator[int]] = defaultdict(itertools.count)
+KEYS = range(10**18, 1 << 62)  # all have 19 digits, so one can replace another in a serialised executable
+
+# A smaller captured array may stay in a cache, where loads that straddle its lines would show, so it is copied once.
+_STREAMED_BYTES = 16 << 20
+
 _KEY_IN_HLO = re.compile(rf'custom_call_target="({TARGET}\w*)".*?program = (\d+)')
 
 
 @dataclass(frozen=True)
-class Part:
-    """An imported segment, and the key that its custom call names."""
-
-    key: int
-    module: Module
-    donated: dict[int, int]
-
-
-@dataclass(frozen=True)
 class Program:
-    """Plain data. `key` is what a custom call knows it by, and `donated` has the results that reuse an argument."""
+    """Plain data. `key` is what a custom call knows it by, and `donated` has the results that reuse an argument.
+
+    `captured` holds the values of the last parameters, which XLA does not pass.
+    """
 
     key: int
     artifact: Artifact
@@ -52,6 +47,7 @@ class Program:
     target: Target  # `options` may say `host`, which is another CPU where a saved program is loaded
     donated: frozenset[int]
     calls: tuple[ForeignCall, ...]
+    captured: tuple[np.ndarray, ...] = ()
 
     @staticmethod
     def bridge() -> Bridge:
@@ -70,35 +66,39 @@ class Program:
             if shape.bytes >= HUGE_BUFFER_BYTES and number not in self.donated
         ]
         fresh = (abi.Fresh * len(large))(*large)
+        captured = list(map(_placed, self.captured))
+        addresses = (ctypes.c_int64 * len(captured))(*(array.ctypes.data for array in captured))
         carry_programs_along()
         bridge().define(
             self.key,
-            (self, executable, sites, fresh),
+            (self, executable, sites, fresh, captured, addresses),
             executable=executable.handle,
-            arguments=arguments,
+            arguments=arguments - len(captured),
             results=len(self.artifact.results),
             sites=sites.address,
             fresh_count=len(fresh),
             fresh=ctypes.addressof(fresh),
+            captured_count=len(captured),
+            captured=ctypes.addressof(addresses),
         )
 
 
-def new_key(module: Module, shared: bool) -> int:
-    """A key that no loaded program has. `shared` says that other processes are compiling the same module."""
-    if not shared:
-        return secrets.randbits(_KEY_BITS) + 1  # an executable from another process must not find a program of this one
-    # Gloo tags its messages with the executable's fingerprint, so all processes must come to the same key.
-    content = module.entry.key
-    digest = hashlib.sha256(content + str(next(_shared_compiles[content])).encode()).digest()
-    return int.from_bytes(digest) % (1 << _KEY_BITS) + 1
+def random_key() -> int:
+    """An executable from another process must not find a program of this one."""
+    return KEYS[secrets.randbelow(len(KEYS))]
 
 
-def compile_program(key: int, module: Module, options: Options, donated: Mapping[int, int]) -> Program:
-    artifact = compile_module(with_packed_boundary(module), options, foreign=True, donated=donated).artifact
-    calls = tuple(dict(site["config"])["site"] for site in artifact.foreign_sites)
-    target = resolve_target(options.target, options.arch)
-    options = replace(options, emitters=())  # a program may be pickled, and needs none of their code
-    return Program(key, replace(artifact, foreign_sites=()), options, target, frozenset(donated), calls)
+def key_in_config(key: int) -> bytes:
+    """How a key reads in a serialised executable."""
+    return b"program = %d : i64" % key
+
+
+def _placed(array: np.ndarray) -> np.ndarray:
+    if array.nbytes >= _STREAMED_BYTES:
+        return array
+    aligned = allocate(Shape(U8, (array.nbytes,)))
+    aligned[:] = array.reshape(-1).view(np.uint8)
+    return aligned
 
 
 def _no_kernel_text(number: int) -> str:

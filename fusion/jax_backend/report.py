@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 import warnings
 from collections import Counter
 from collections.abc import Sequence
@@ -28,17 +27,14 @@ def fallbacks(leftovers: Sequence[Leftover], options: Options) -> None:
         warnings.warn(f"hlo-fusion runs {name} on XLA: {leftover.reason}", FallbackWarning, stacklevel=1)
 
 
-def log(name: str, programs: Sequence[Program], leftovers: Sequence[Leftover], seconds: float) -> None:
-    """The lines that follow the compiler's own, which list the kernels."""
+def summary(programs: Sequence[Program], leftovers: Sequence[Leftover]) -> str:
+    """For the log, after the compiler's own lines, which list the kernels."""
     kernels = sum(len(program.artifact.kernels) for program in programs)
-    lines = [
-        f"fusion: {name}: {counted(kernels, 'kernel')} in {counted(len(programs), 'native call')}, "
-        f"compiled in {1e3 * seconds:.1f} ms"
-    ]
+    lines = [f"{counted(kernels, 'kernel')} in {counted(len(programs), 'native call')}"]
     sites = Counter(call.target for program in programs for call in program.calls)
     lines += [f"  calls {target} at {counted(count, 'site')}" for target, count in sites.items()]
     lines += [
         f"  {'left' if leftover.foreign else 'falls back'} to XLA: {leftover.name}: {leftover.reason}"
         for leftover in leftovers
     ]
-    print("\n".join(lines), file=sys.stderr, flush=True)
+    return "\n".join(lines)

@@ -1,16 +1,16 @@
-"""The records through which the glue makes a program's foreign calls."""
+"""A program's foreign calls, as plain data, and the records through which the glue makes them."""
 
 from __future__ import annotations
 
 import ctypes
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from fusion.jax_backend import abi, private
-from fusion.jax_backend.foreign import Attributes, ForeignCall, Numbers
 from fusion.runtime.arrays import logical_view
 from hlo.dtypes import S64
 from hlo.errors import FusionError
@@ -19,6 +19,41 @@ from hlo.shape import Shape
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
+
+
+PYTHON_CALLBACKS = ("xla_ffi_python_cpu_callback", "xla_ffi_partitioned_python_cpu_callback")
+
+
+@dataclass(frozen=True)
+class Numbers:
+    """A scalar or array attribute."""
+
+    dtype: str
+    data: bytes
+    count: int | None  # None for a scalar
+
+
+Attributes = tuple[tuple[str, "Numbers | bytes | Attributes"], ...]
+
+
+@dataclass(frozen=True)
+class ForeignCall:
+    """An FFI call. A shape of None is a token. `aliases` holds (result, operand) pairs that share one buffer."""
+
+    target: str
+    operands: tuple[Shape | None, ...]
+    results: tuple[Shape | None, ...]
+    attributes: Attributes
+    aliases: tuple[tuple[int, int], ...]
+
+    @property
+    def is_python_callback(self) -> bool:
+        return self.target in PYTHON_CALLBACKS
+
+    @property
+    def may_await_threads(self) -> bool:
+        """Whether the handler may hand its work to XLA's thread pool, and return a future for it."""
+        return not self.is_python_callback and not self.target.startswith("lapack_")
 
 
 class SiteTable:

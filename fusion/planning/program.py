@@ -152,9 +152,9 @@ class Program:
         return known
 
     def pool_bytes(self) -> bytes:
-        parts, end = [], 0
+        parts, end = list[bytes | memoryview](), 0
         for offset, literal in self.pool:
-            parts += [bytes(offset - end), literal.array.tobytes()]
+            parts += [bytes(offset - end), literal.array.reshape(-1).view("u1").data]
             end = offset + literal.array.nbytes
         return b"".join(parts)
 

@@ -16,8 +16,9 @@ from fusion.gpu.launcher import LaunchError
 from fusion.jax_backend import NAME, stablehlo
 from fusion.jax_backend.bridge import TARGET, Bridge, bridge
 from fusion.jax_backend.cuda import glue
+from fusion.jax_backend.parts import Part
 from fusion.jax_backend.private import Request
-from fusion.jax_backend.programs import Part, Program, carry_programs_along, compile_program
+from fusion.jax_backend.programs import Program, carry_programs_along
 from fusion.options import Options
 from hlo.errors import DeviceError
 
@@ -75,7 +76,7 @@ def compile_and_load(
     request: Request, module: Any, parts: Sequence[Part], options: Options
 ) -> tuple[Any, list[Program]]:
     """XLA's executable and our programs. Ours come first, since XLA has to know the size of each arena."""
-    programs = [CudaProgram(**vars(compile_program(part.key, part.module, options, part.donated))) for part in parts]
+    programs = [CudaProgram(**vars(part.compile(options))) for part in parts]
     _complete_calls(module, programs)
     leases = [CudaProgram.bridge().reserve(program.key) for program in programs]
     local = [device for device in request.devices if device.process_index == request.client.process_index()]

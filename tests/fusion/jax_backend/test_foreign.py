@@ -9,7 +9,7 @@ import pytest
 from jax.experimental import io_callback
 
 from fusion import FusionError
-from fusion.jax_backend import abi, programs
+from fusion.jax_backend import abi, parts
 from fusion.jax_backend.report import FallbackWarning
 from hlo.errors import UnsupportedError
 
@@ -179,7 +179,7 @@ def test_a_handler_with_state_stays_with_xla_and_is_no_fallback(same_as_stock, u
 @pytest.fixture
 def no_tanh(monkeypatch):
     """A compiler with no emitter for tanh."""
-    compile_module = programs.compile_module
+    compile_module = parts.compile_module
 
     def refuse(computation):
         for instruction in computation.instructions:
@@ -192,7 +192,7 @@ def no_tanh(monkeypatch):
         refuse(module.entry)
         return compile_module(module, *args, **keywords)
 
-    monkeypatch.setattr(programs, "compile_module", picky)
+    monkeypatch.setattr(parts, "compile_module", picky)
 
 
 def test_an_op_with_no_emitter_runs_on_xla_with_one_warning(same_as_stock, no_tanh, monkeypatch):

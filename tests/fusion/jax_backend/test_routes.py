@@ -69,7 +69,7 @@ def _counting(trips, first=0, step=1):
 def test_only_a_provably_short_call_runs_on_the_calling_thread(compiled, function, shape, inline):
     run, _ = compiled(function, np.zeros(shape, np.float32))
     assert "fusion" not in opcodes(run.as_text())
-    assert (run.cost_analysis().get("flops", 0) < 1000) == inline  # XLA's own rule
+    assert (run.runtime_executable().cost_analysis().get("flops", 0) < 1000) == inline  # XLA's own rule
 
 
 @pytest.mark.parametrize("error", [FusionError("too deep"), RecursionError("too deep")])
