@@ -11,6 +11,8 @@ from fusion.standalone import build_standalone
 from fusion.wording import printable
 from hlo.errors import FusionError
 
+_THREADS = 128  # the most that a built module can use, unless --threads says otherwise
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_source_arguments(parser)
@@ -19,6 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
+    arguments.threads = arguments.threads or _THREADS  # not this machine's count, nor its FUSION_THREADS
     options = options_from(arguments)
     if arguments.output == STANDARD_STREAM:
         raise FusionError("build writes two files, so -o must name a file")

@@ -19,6 +19,7 @@ class System:
     sig_setmask: int
     faults: tuple[int, ...]  # SIGILL, SIGBUS, SIGFPE and SIGSEGV
     sc_nprocessors_onln: int
+    has_affinity: bool
     read_write: int = 3  # PROT_READ | PROT_WRITE
 
 
@@ -31,6 +32,7 @@ LINUX = System(
     sig_setmask=2,
     faults=(4, 7, 8, 11),
     sc_nprocessors_onln=84,
+    has_affinity=True,
 )
 DARWIN = System(
     anonymous=0x1002,
@@ -41,6 +43,7 @@ DARWIN = System(
     sig_setmask=3,
     faults=(4, 10, 8, 11),
     sc_nprocessors_onln=58,
+    has_affinity=False,
 )
 
 

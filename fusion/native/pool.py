@@ -1,9 +1,14 @@
 """Generates the thread pool, whose one entry is `fusion_fork_join(task, arguments, count, threads)`.
 
 It runs the task for each n below `count`, as `emitters.cpu.passes.pool_calls` describes. The pool is a few teams, and a
-call borrows one. Each member of a team has a slot, and the caller is member 0. The caller writes a contiguous share of
-the tasks into each slot. A member claims tasks from the front of its own share, and then from the back of the others'.
-The caller waits for tasks and never for members, so one that is slow to arrive holds nothing up.
+call borrows one. Each member of a team has a slot with a contiguous share of the tasks, and the caller is member 0.
+
+The slots form a tree, so that no thread and no cache line has work that grows with the team:
+
+- Fork. Whoever claims the first task of a share deals the shares of its children.
+- Steal. A member claims tasks from the front of its own share, and then from the back of its children's and of a few
+  others'. Whoever has dealt a share also visits it, so a member that is slow to arrive holds nothing up.
+- Join. A slot counts its unfinished tasks and children. Whoever brings that to zero counts down in the parent.
 
 A claim is one compare-and-swap on a share. A member reads what to run only after its claim succeeds, since the call
 cannot end while a claimed task is outstanding. So a member that arrives late can never see a stale job.
@@ -30,21 +35,22 @@ TEAMS = 8
 YIELD_AFTER_NS = 15_000
 SLEEP_AFTER_NS = 300_000
 POLLS_PER_CLOCK_READ = 64
-WAKE_FAN_OUT = 4  # a wake-up is a system call of some microseconds, so members wake one another down a tree
+FAN_OUT = 4  # of the tree. A wake-up is a system call of some microseconds, so a member has few children
+FRUITLESS_VISITS = 4  # a member stops stealing after this many empty shares in a row
 
 # What different threads write lies this far apart, since cores fetch cache lines in pairs.
 _APART = 128
 
-# A slot. Zero is a valid start for all but the mutex and the condition variable.
-_SHARE, _TASK, _ARGUMENTS, _FLOAT_MODE = (n * WORD for n in range(4))
+# A slot. Zero is a valid start for all but the mutex and the condition variable. The job is the same in every slot.
+_SHARE, _PENDING, *_JOB = (n * WORD for n in range(7))
+_TASK, _ARGUMENTS, _FLOAT_MODE, _FIRST, _COUNT = _JOB
 _ASLEEP, _TEAM, _MEMBER = (_APART + n * WORD for n in range(3))
 _MUTEX, _CONDITION = 2 * _APART, 3 * _APART
 _SLOT_BYTES = 4 * _APART
 
-# A team. `_REPORTED` counts all tasks that its workers ever finished, and `_ACCOUNTED` those of earlier calls.
-_BORROWED, _STARTED, _ACCOUNTED = (n * WORD for n in range(3))
-_REPORTED = _APART
-_SLOTS = 2 * _APART
+# A team.
+_BORROWED, _STARTED = (n * WORD for n in range(2))
+_SLOTS = _APART
 _TEAM_BYTES = _SLOTS + MAX_THREADS * _SLOT_BYTES
 
 # The pool.
@@ -52,21 +58,30 @@ _CPUS = 0
 _FIRST_TEAM = _APART
 POOL_BYTES = _APART + _FIRST_TEAM + TEAMS * _TEAM_BYTES  # with room to align it
 
-# A share is one word: its first task, its end, and how many members the call may use.
-_TASK_BITS = 24
+POOL_SYMBOL = "fusion_pool_v1"  # the pool's address. It is weak, so all the object files of a program share it
+
+# A share is one word: its first task, its end, how many members the call may use, and whether it has yet to be claimed.
+_TASK_BITS, _MEMBER_BITS = 24, 12
+_UNTOUCHED = 1 << 2 * _TASK_BITS + _MEMBER_BITS
+
+_GOLDEN, _GOLDEN_BITS = 40503, 16  # multiples of the golden ratio spread a thief's visits evenly over the team
 
 _OPAQUE_WORDS = 16  # room for a pthread_attr_t or a sigset_t
 
 
-def emit_pool(module: ir.Module, config: Config) -> None:
+def emit_pool(module: ir.Module, config: Config, builder: type[SystemBuilder] = SystemBuilder) -> None:
+    """`builder` may be one that also counts what the pool touches."""
+
     def function(name: str, arity: int, result: DType | None = None, public: bool = False) -> SystemBuilder:
-        return SystemBuilder(module, name, arity, config, result, public)
+        return builder(module, name, arity, config, result, public)
 
     _emit_reset(function("fusion_reset_pool", 2, public=True))
     _emit_wake(function("wake", 1))
     _emit_wake_children(function("wake_children", 3))
-    _emit_drain(function("drain", 4, S64))
-    _emit_work(function("work", 3, S64))
+    _emit_deal(function("deal", 4))
+    _emit_report(function("report", 3))
+    _emit_drain(function("drain", 3, S64))
+    _emit_work(function("work", 3))
     worker = function("worker", 1, result=S64)
     _emit_worker(worker)
     _emit_start_members(function("start_members", 2), worker)
@@ -80,7 +95,16 @@ def _slot(team: Value, member: Value | int) -> Value:
 
 def _unpack(share: Value) -> tuple[Value, Value, Value]:
     mask = (1 << _TASK_BITS) - 1
-    return share & mask, share >> _TASK_BITS & mask, share >> 2 * _TASK_BITS
+    return share & mask, share >> _TASK_BITS & mask, share >> 2 * _TASK_BITS & (1 << _MEMBER_BITS) - 1
+
+
+def _children(member: Value, members: Value) -> tuple[Value, Value]:
+    first = member * FAN_OUT + 1
+    return first, (first + FAN_OUT).min(members).max(first)
+
+
+def _pool_word(b: SystemBuilder) -> Value:
+    return b.global_word(POOL_SYMBOL, linkage="weak")
 
 
 def _emit_reset(b: SystemBuilder) -> None:
@@ -88,7 +112,7 @@ def _emit_reset(b: SystemBuilder) -> None:
     memory, cpus = b.words
     pool = (memory + _APART - 1) & -_APART
     b.store(pool + _CPUS, cpus)
-    b.store(b.global_word("pool"), pool, RELEASE)
+    b.store(_pool_word(b), pool, RELEASE)
     b.finish()
 
 
@@ -150,8 +174,8 @@ def _emit_wake(b: SystemBuilder) -> None:
 def _emit_wake_children(b: SystemBuilder) -> None:
     """(team, member, members)"""
     team, member, members = b.words
-    first = member * WAKE_FAN_OUT + 1
-    with b.count(first, (first + WAKE_FAN_OUT).min(members)) as child:
+    b.fence()
+    with b.count(*_children(member, members)) as child:
         b.call("wake", _slot(team, child))
     b.finish()
 
@@ -163,48 +187,87 @@ def _run_task(b: SystemBuilder, task: Value, table: Value, number: Value) -> Non
     b.call_address(task, table, number, *(b.load(table + n * WORD) for n in range(PASSED_WORDS)))
 
 
+def _emit_deal(b: SystemBuilder) -> None:
+    """(team, member, members, a slot with the job): give a member its share."""
+    team, member, members, model = b.words
+    slot, job = _slot(team, member), {field: b.load(model + field) for field in _JOB}
+    for field, value in job.items():
+        b.store(slot + field, value)
+    first, end = (job[_FIRST] + job[_COUNT] * number / members for number in (member, member + 1))
+    first_child, end_of_children = _children(member, members)
+    b.store(slot + _PENDING, end - first + end_of_children - first_child)
+    b.store(slot + _SHARE, first | end << _TASK_BITS | members << 2 * _TASK_BITS | _UNTOUCHED, RELEASE)
+    b.finish()
+
+
+def _emit_report(b: SystemBuilder) -> None:
+    """(team, owner, how many tasks of the owner's share are done)"""
+    team, owner, done = b.words
+
+    def count_down(state: list[Value]) -> list[Value]:
+        node, amount = state
+        was_last = b.fetch_add(_slot(team, node) + _PENDING, -amount).eq(amount)
+        with b.when(was_last & node.eq(0)):
+            b.call("wake", _slot(team, 0))
+        return [(node - 1).max(0) / FAN_OUT, (was_last & node.ne(0)).to(S64)]
+
+    b.while_([owner, done], lambda state: state[1].ne(0), count_down)
+    b.finish()
+
+
 def _emit_drain(b: SystemBuilder) -> None:
-    """(team, member, slot, stealing) -> how many tasks it ran, which were all that it could claim of one share."""
-    team, member, slot, stealing = b.words
-    from_back, is_worker = stealing.ne(0), member.ne(0)
+    """(team, member, owner) -> how many tasks it ran: all that it could claim of a share, and of those it dealt."""
+    team, member, owner = b.words
+    slot, stealing = _slot(team, owner), member.ne(owner)
 
     def claimable(state: list[Value]) -> Value:
-        first, end, members = _unpack(state[1])
+        first, end, members = _unpack(state[2])
         return (first < end) & (member < members)
 
     def claim(state: list[Value]) -> list[Value]:
-        done, share = state
-        first, end, _ = _unpack(share)
-        rest = from_back.select(share - (1 << _TASK_BITS), share + 1)
+        done, dealt, share = state
+        first, end, members = _unpack(share)
+        rest = stealing.select(share - (1 << _TASK_BITS), share + 1) & _UNTOUCHED - 1
 
         def run() -> list[Value]:
-            # Only the first needs it: the call cannot end, and another begin, while a task is unreported.
-            with b.when(done.eq(0) & is_worker):
+            with b.when(share >= _UNTOUCHED), b.count(*_children(owner, members)) as child:
+                b.call("deal", team, child, members, slot)
+            # Only the first needs these: the call cannot end, and another begin, while a task is unreported.
+            with b.when(done.eq(0) & ~stealing):
+                b.call("wake_children", team, member, members)
+            with b.when(done.eq(0) & member.ne(0)):
                 b.change_float_mode(b.get_float_mode(), b.load(slot + _FLOAT_MODE))
-            _run_task(b, b.load(slot + _TASK), b.load(slot + _ARGUMENTS), from_back.select(end - 1, first))
-            return [done + 1, rest]
+            _run_task(b, b.load(slot + _TASK), b.load(slot + _ARGUMENTS), stealing.select(end - 1, first))
+            return [done + 1, (share >= _UNTOUCHED).select(members, dealt), rest]
 
         claimed = b.compare_and_swap(slot + _SHARE, share, rest)
-        return b.branch(claimed, state, run, lambda: [done, b.load(slot + _SHARE)])
+        return b.branch(claimed, state, run, lambda: [done, dealt, b.load(slot + _SHARE)])
 
-    done, _ = b.while_([b.word(0), b.load(slot + _SHARE)], claimable, claim)
-    with b.when(done.ne(0) & is_worker):
-        b.fetch_add(team + _REPORTED, done)
-        b.call("wake", _slot(team, 0))
-    b.finish(done.raw)
+    done, dealt, share = b.while_([b.word(0), b.word(0), b.load(slot + _SHARE)], claimable, claim)
+    b.call("report", team, owner, done)
+    with b.when(done.eq(0) & ~stealing):  # thieves took it all, and the children may still have theirs
+        b.call("wake_children", team, member, _unpack(share)[2])
+
+    def visit(child: Value, total: list[Value]) -> list[Value]:
+        return [total[0] + b.call("drain", team, member, child, result=S64)]
+
+    b.finish(b.fold(*_children(owner, dealt), 1, [done], visit)[0].raw)
 
 
 def _emit_work(b: SystemBuilder) -> None:
-    """(team, member, members) -> how many tasks it ran: of its own share, then of what is left of the others'."""
+    """(team, member, members): run its own share, and then steal for as long as that is fruitful."""
     team, member, members = b.words
-    b.call("wake_children", team, member, members)
+    b.call("drain", team, member, member, result=S64)
+    patience = (2 * members - 3).min(FRUITLESS_VISITS)  # enough to visit everyone in a small team
 
-    def visit(step: Value, done: list[Value]) -> list[Value]:
-        owner = member + step.to(S64)
-        slot = _slot(team, (owner < members).select(owner, owner - members))
-        return [done[0] + b.call("drain", team, member, slot, step, result=S64)]
+    def steal(state: list[Value]) -> list[Value]:
+        visit, fruitless = state
+        owner = member + 1 + ((visit * _GOLDEN & (1 << _GOLDEN_BITS) - 1) * (members - 1) >> _GOLDEN_BITS)
+        taken = b.call("drain", team, member, (owner < members).select(owner, owner - members), result=S64)
+        return [visit + 1, taken.eq(0).select(fruitless + 1, 0)]
 
-    b.finish(b.fold(0, members, 1, [b.word(0)], visit)[0].raw)
+    b.while_([b.word(0), b.word(0)], lambda state: state[1] < patience, steal)
+    b.finish()
 
 
 def _emit_worker(b: SystemBuilder) -> None:
@@ -219,7 +282,7 @@ def _emit_worker(b: SystemBuilder) -> None:
     def serve(_: list[Value]) -> list[Value]:
         _wait(b, slot, has_work)
         b.prefetch(b.load(slot + _ARGUMENTS))
-        b.call("work", team, member, _unpack(b.load(slot + _SHARE))[2], result=S64)
+        b.call("work", team, member, _unpack(b.load(slot + _SHARE))[2])
         return []
 
     b.while_([], lambda _: b.constant(True, PRED), serve)
@@ -257,7 +320,7 @@ def _emit_start_members(b: SystemBuilder, worker: SystemBuilder) -> None:
 def _emit_borrow_team(b: SystemBuilder) -> None:
     """(threads) -> a free team, or zero. Teams beyond the first serve only while there are CPUs for them."""
     (threads,) = b.words
-    pool = b.load(b.global_word("pool"), ACQUIRE)
+    pool = b.load(_pool_word(b), ACQUIRE)
     cpus = b.load(pool + _CPUS)
 
     def may_try(state: list[Value]) -> Value:
@@ -284,28 +347,20 @@ def _emit_fork_join(b: SystemBuilder) -> None:
     initial = [b.word(0), b.call("borrow_team", threads, result=S64)]
     start, team = b.while_(initial, lambda state: state[1].eq(0) & (state[0] < count), run_alone)
     with b.when(team.ne(0)):
-        left = count - start
-        members = threads.min(left).max(1)
+        members, root = threads.min(count - start), _slot(team, 0)
         with b.when(b.load(team + _STARTED) < members):
             b.call("start_members", team, members)
-        mode = b.get_float_mode()
-        with b.count(0, members) as countdown:
-            member = members - 1 - countdown  # a member's children have their shares before it wakes them
-            slot = _slot(team, member)
-            b.store(slot + _TASK, task)
-            b.store(slot + _ARGUMENTS, arguments)
-            b.store(slot + _FLOAT_MODE, mode)
-            first, end = start + left * member / members, start + left * (member + 1) / members
-            b.store(slot + _SHARE, first | end << _TASK_BITS | members << 2 * _TASK_BITS, RELEASE)
-        b.fence()
-        goal = b.load(team + _ACCOUNTED) + left - b.call("work", team, 0, members, result=S64)
-        b.store(team + _ACCOUNTED, goal)
+        with b.when(members > 0):
+            for field, value in zip(_JOB, (task, arguments, b.get_float_mode(), start, count - start), strict=True):
+                b.store(root + field, value)
+            b.call("deal", team, 0, members, root)
+            b.call("work", team, 0, members)
 
         def finished() -> Value:
-            return b.load(team + _REPORTED, SEQUENTIAL).eq(goal)
+            return b.load(root + _PENDING, SEQUENTIAL).eq(0)
 
         def wait(_: list[Value]) -> list[Value]:
-            _wait(b, _slot(team, 0), finished)
+            _wait(b, root, finished)
             return []
 
         b.while_([], lambda _: ~finished(), wait)

@@ -11,6 +11,7 @@ from hlo.dtypes import F32, F64, DType
 # It changes whenever the way to call an object file does.
 FORMAT_VERSION = 1
 
+THREADS_SYMBOL = "fusion_threads"
 NO_AMX = -1  # the status of a call whose process may not use AMX's tile registers
 
 
@@ -33,6 +34,7 @@ def c_header(planned: Planned, name: str, symbol: str) -> str:
     table = ", ".join(buffer for buffer, _, _ in buffers) or "0"
     needs = f"It is for {target.triple}, on a CPU with: {' '.join(sorted(target.features))}."
     needs = "\n * ".join(textwrap.wrap(needs, 110, break_on_hyphens=False))
+    threads = planned.config.threads if planned.config.threaded else 1
     statuses = f"#define {macro}_OUT_OF_MEMORY ({OUT_OF_MEMORY})\n"
     if target.name == "amx":
         statuses += f"#define {macro}_NO_AMX ({NO_AMX}) /* the system does not grant the tile registers */\n"
@@ -53,6 +55,11 @@ def c_header(planned: Planned, name: str, symbol: str) -> str:
 #ifdef __cplusplus
 extern "C" {{
 #endif
+
+/* The most threads for a call, in all the built modules of this program. It may change between calls. With 0 it is
+ * FUSION_THREADS, or else the CPUs that the process may use. This module has work for at most {threads}.
+ */
+extern int64_t {THREADS_SYMBOL};
 
 int {symbol}(const void *const *buffers);
 

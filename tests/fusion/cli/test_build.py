@@ -1,4 +1,5 @@
 import ctypes
+import os
 import platform
 import re
 import shutil
@@ -28,6 +29,24 @@ static float x[FIRST_ARGUMENT0_BYTES / 4], y[FIRST_RESULT0_BYTES / 4], z[SECOND_
 int main(void) {
   if (fread(x, sizeof x, 1, stdin) != 1 || first_run(x, y) || second_run(y, z)) return 1;
   return fwrite(z, sizeof z, 1, stdout) != 1;
+}
+"""
+COUNTING = """
+#include <dirent.h>
+#include <stdio.h>
+#include <string.h>
+#include "first.h"
+#include "second.h"
+static float x[FIRST_ARGUMENT0_BYTES / 4], y[FIRST_RESULT0_BYTES / 4], z[2][SECOND_RESULT0_BYTES / 4];
+int main(void) {
+  for (int n = 0; n < FIRST_ARGUMENT0_BYTES / 4; n++) x[n] = n % 11 * 0.1f;
+  for (int turn = 0; turn < 2; turn++, fusion_threads = 7) {
+    if (first_run(x, y) || second_run(y, z[turn])) return 1;
+    int threads = -2;
+    for (DIR *tasks = opendir("/proc/self/task"); readdir(tasks);) threads++;
+    printf("%d ", threads);
+  }
+  return memcmp(z[0], z[1], sizeof z[0]) != 0;
 }
 """
 
@@ -68,6 +87,16 @@ def test_two_built_modules_in_one_c_program_give_the_same_bits(source):
     )
     executable = fusion.compile(source)
     assert subprocess.check_output("./a.out", input=X.tobytes()) == executable(*executable(X))[0].tobytes()
+
+
+@pytest.mark.skipif(not shutil.which("cc") or sys.platform != "linux", reason="it needs a C compiler and /proc")
+def test_built_modules_share_one_pool_whose_size_is_set_at_run_time(source):
+    for name in ("first", "second"):
+        assert main(["build", str(source), "-o", f"{name}.o", "--name", name]) == 0
+    Path("main.c").write_text(COUNTING)
+    subprocess.run(["cc", "main.c", "first.o", "second.o", "-pthread", "-lm"], check=True)
+    assert subprocess.check_output("./a.out", env={"FUSION_THREADS": "3"}).split() == [b"3", b"7"]
+    assert int(subprocess.check_output("./a.out", env={}).split()[0]) <= len(os.sched_getaffinity(0))
 
 
 def test_a_name_never_becomes_code(tmp_path, capsys):

@@ -1,6 +1,7 @@
 import ctypes
 import mmap
 import os
+import runpy
 import signal
 import subprocess
 import sys
@@ -8,6 +9,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -90,7 +92,8 @@ def test_a_stuck_thread_does_not_hold_up_the_rest_of_its_share(stuck):
     assert finished == [True]
 
 
-def test_overlapping_calls_each_run_every_task_once():
+@pytest.mark.parametrize(("callers", "most_threads"), [(8, 5), (1, 40)])
+def test_overlapping_calls_each_run_every_task_once(callers, most_threads):
     text = """func.func @count(%counts: memref<64xi64>, %n: index) {
       %one = arith.constant 1 : i64
       %old = memref.atomic_rmw addi %one, %counts[%n] : (i64, memref<64xi64>) -> i64
@@ -100,13 +103,20 @@ def test_overlapping_calls_each_run_every_task_once():
 
     def caller(seed):
         counts, expected = np.zeros(64, np.int64), np.zeros(64, np.int64)
-        for count, threads in np.random.default_rng(seed).integers([0, 1], [65, 6], (1000, 2)).tolist():
+        for count, threads in np.random.default_rng(seed).integers([0, 1], [65, most_threads + 1], (1000, 2)).tolist():
             fork_join(library.address("count"), count, threads, counts)
             expected[:count] += 1
             assert (counts == expected).all()
 
-    with ThreadPoolExecutor(8) as callers:
-        list(callers.map(caller, range(8)))
+    with ThreadPoolExecutor(callers) as threads:
+        list(threads.map(caller, range(callers)))
+
+
+def test_a_fork_touches_cache_lines_in_proportion_to_its_threads():
+    counting = runpy.run_path(str(Path(__file__).parents[3] / "benchmarks" / "fork_lines.py"))["CountingPool"]()
+    for threads in (16, 48):
+        lines = counting.count(threads)
+        assert threads < lines.total <= 10 * threads and lines.by_one_thread <= 18 and lines.on_one_line <= 12
 
 
 def test_a_task_may_fork():
