@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from emitters.gpu import matmul, scatter
+from emitters.gpu import fft, linalg, matmul, scatter, sort
 from emitters.gpu.columns import plan_columns
 from emitters.gpu.kernel import GpuKernel
 from emitters.gpu.lowering import GpuLowering
@@ -24,7 +24,7 @@ from emitters.values.site import Site
 from hlo.errors import FusionError
 from hlo.ir import Instruction
 
-_HEROES = (matmul, tiled, concatenate, dynamic_update_slice, loop, scatter)
+_HEROES = (matmul, tiled, concatenate, dynamic_update_slice, loop, scatter, sort, linalg, fft)
 
 
 class GpuBackend(Backend):
@@ -57,6 +57,5 @@ class GpuBackend(Backend):
     def lower(self, plan: KernelPlan, name: str, alignments: Sequence[int] | None = None) -> KernelDefinition:
         """Every buffer on a device has the same alignment."""
         kernel = GpuKernel(plan, name, self.config)
-        with kernel.launch():
-            GpuLowering(kernel).walk(plan.schedule, [Site()])
+        GpuLowering(kernel).walk(plan.schedule, [Site()])
         return kernel.finish()

@@ -1,4 +1,4 @@
-"""What a GPU emitter writes a kernel with: one `gpu.launch`, its memories, and the ways in which threads meet."""
+"""What a GPU emitter writes a kernel with: its `gpu.launch`es, their memories, and the ways in which threads meet."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ _LAUNCH_ARGUMENTS = 12  # the group's and the thread's position, and the sizes o
 
 
 class GpuKernel(KernelBuilder):
-    """A function whose body is one launch of `plan.work.groups` groups of `plan.work.items` threads."""
+    """A function whose body is a launch for each fork of the schedule. `group` and `thread` are the current one's."""
 
     def __init__(self, plan: KernelPlan, name: str, config: Config) -> None:
         self.gpu, fusion = gpu_of(config), plan.fusion
@@ -39,29 +39,29 @@ class GpuKernel(KernelBuilder):
         self.indices = NarrowIndices(self.builder, self.value, self.spec.index_bits)
         self.stored = {value: self._on_device(buffer) for value, buffer in self.stored.items()}
         self.outputs = {value: self._on_device(buffer) for value, buffer in self.outputs.items()}
-        self.group = self.thread = ZERO
+        self.group, self.thread, self.threads = ZERO, ZERO, 0
 
     @contextmanager
-    def launch(self) -> Iterator[None]:
-        builder, work = self.builder, self.spec.work
-        columns, rows = self.gpu.grid(work.groups)
+    def launch(self, groups: int, threads: int) -> Iterator[Expr]:
+        builder, self.threads = self.builder, threads
+        columns, rows = self.gpu.grid(groups)
         kind = builder.type(INDEX)
         sizes = [
             builder.op("arith.constant", [], [kind], {"value": ir.IntegerAttr.get(kind, size)}).result
-            for size in (columns, rows, 1, work.items, 1, 1)
+            for size in (columns, rows, 1, threads, 1, 1)
         ]
         segments = builder.attribute("array<i32: 0, 1, 1, 1, 1, 1, 1, 0, 0, 0, 0>")
         self._launch = builder.op("gpu.launch", sizes, [], {"operandSegmentSizes": segments}, 1)
-        builder.entry = builder.block(self._launch, 0, [kind] * _LAUNCH_ARGUMENTS)  # so that no constant is captured
-        with builder.inside(builder.entry):
+        with builder.isolated(builder.block(self._launch, 0, [kind] * _LAUNCH_ARGUMENTS)):
             column, row, thread = (
                 self.indices.bind(Value(builder, builder.entry.arguments[number], INDEX), 0, size - 1)
-                for number, size in ((0, columns), (1, rows), (3, work.items))
+                for number, size in ((0, columns), (1, rows), (3, threads))
             )
-            with self.within(row * columns + column, work.groups) as self.group:
+            with self.within(row * columns + column, groups) as self.group:
                 self.thread = thread
-                yield
+                yield self.group
             builder.op("gpu.terminator")
+        self.threads = 0
 
     # Guards
 

@@ -1,4 +1,4 @@
-"""Roles on a GPU: groups are the blocks of one launch, and threads meet by shuffles or in workgroup memory."""
+"""Roles on a GPU: a fork is a launch, groups are its blocks, and threads meet by shuffles or in workgroup memory."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from emitters.gpu.kernel import GpuKernel
 from emitters.ir.schedule import Allocate, Barrier, Loop, Node, Role, Storage, Where, is_folding, nodes
+from emitters.ir.work import threads_in_group
 from emitters.values.buffer import Buffer
 from emitters.values.folding import Folds, Partial
 from emitters.values.indices import lane
@@ -21,7 +22,7 @@ class GpuLowering(Lowering):
     kernel: GpuKernel
 
     def groups(self, loop: Loop, count: int) -> AbstractContextManager[Expr]:
-        return nullcontext(self.kernel.group)
+        return self.kernel.launch(count, threads_in_group((loop,)))
 
     def thread(self, loop: Loop, site: Site) -> Site:
         inner = site.binding(loop.variable, self.kernel.thread // loop.stride % loop.count)
@@ -47,7 +48,7 @@ class GpuLowering(Lowering):
     def storing(self, site: Site) -> AbstractContextManager[None]:
         """Threads that no loop tells apart hold the same values, and the first of them stores."""
         kernel, conditions = self.kernel, list(site.storing)
-        if math.prod(loop.count for loop in site.threads) < kernel.spec.work.items:
+        if math.prod(loop.count for loop in site.threads) < kernel.threads:
             first = linear_sum((site(of_atom(loop.variable)), loop.stride) for loop in site.threads)
             conditions.append(Constraint(kernel.thread - first, 0, 0))
         return kernel.builder.when(kernel.indices.holds(conditions)) if conditions else nullcontext()
@@ -58,11 +59,12 @@ class GpuLowering(Lowering):
 
     def special(self, node: Node, sites: list[Site]) -> None:
         assert isinstance(node, Barrier)
-        self.kernel.barrier()
+        if self.kernel.threads:  # between launches there is nothing to do
+            self.kernel.barrier()
 
     def meet(self, folds: Folds, partial: Partial, loop: Loop) -> Partial:
         kernel, width, team = self.kernel, self.kernel.gpu.subgroup, loop.count
-        thread, threads, lanes = kernel.thread, kernel.spec.work.items, partial[0].lanes
+        thread, threads, lanes = kernel.thread, kernel.threads, partial[0].lanes
         if loop.stride == 1:
             partial = self._butterfly(folds, partial, min(team, width))
             if team <= width:

@@ -9,6 +9,7 @@ from hlo.errors import FusionError
 from indexing.work import WorkDimensions
 
 ALIGNMENT = 16  # of every buffer on a device, and the widest access of one thread
+STATIC_BYTES = 48 << 10  # of workgroup memory. On CUDA a kernel that takes more must ask for it at each launch
 THREADS = 256  # in a group, unless an emitter has a reason; every target allows as many
 
 
@@ -20,7 +21,8 @@ class GpuTarget(Target):
     max_threads: int = 1024
     max_grid: tuple[int, int] = (2**31 - 1, 65535)
     max_arguments: int = 512
-    workgroup_bytes: int = 48 << 10
+    workgroup_bytes: int = STATIC_BYTES
+    units: int = 32  # multiprocessors of a large device
     unit_threads: int = 0
     unit_groups: int = 0
     unit_registers: int = 0
@@ -36,6 +38,11 @@ class GpuTarget(Target):
     @property
     def has_fma(self) -> bool:
         return True
+
+    @property
+    def roomy_bytes(self) -> int:
+        """Workgroup memory for one group that leaves room on a multiprocessor for a second."""
+        return min(self.workgroup_bytes, max(STATIC_BYTES, self.unit_workgroup_bytes // 2 - 1024))
 
     def grid(self, groups: int) -> tuple[int, int]:
         """Groups that one row of the grid cannot hold go into several, which may have a few to spare."""

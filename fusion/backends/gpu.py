@@ -5,13 +5,15 @@ from __future__ import annotations
 import math
 
 from emitters.gpu.backend import GpuBackend
+from emitters.gpu.linalg import workspace_bytes
 from emitters.gpu.scatter import LONGEST_SERIAL, colliding_axes
-from emitters.heroes import linalg
+from emitters.gpu.target import gpu_of
 from emitters.heroes.scatter import Axes
 from emitters.ir.reductions import fold_length
 from emitters.values.monoid import Monoid
 from fusion.planning import scans
 from fusion.planning.backend import PlanningBackend
+from fusion.planning.blocked_solvers import in_blocks
 from fusion.planning.prepare import in_parts, in_short_chains, own_fills
 from hlo import ops
 from hlo.dtypes import S32
@@ -28,7 +30,7 @@ _COLUMNS_IN_A_GROUP = 128
 _SCANNED_ROW_PART, _SCANNED_COLUMN_PART = 2048, 128
 _LEAST_COLUMNS = 32  # fewer than a group of a column reduction takes are folded as rows
 
-_WITHOUT_EMITTER = ("sort", "top_k", "dft", "draw", *linalg.OPCODES)
+_LARGEST_BLOCK = 64  # of a factorisation or a solve: products do the rest, on more than one group
 
 
 class Gpu(GpuBackend, PlanningBackend):
@@ -37,13 +39,27 @@ class Gpu(GpuBackend, PlanningBackend):
     def prepare(self, computation: Computation) -> Computation:
         config = self.config
         for op in computation.instructions:
-            if op.opcode in _WITHOUT_EMITTER:
+            if op.opcode == "draw":
                 raise UnsupportedError(f"{op.opcode} has no emitter for target {config.target.name}", op)
         if config.strict_ieee and config.target.name == "vulkan":
             raise UnsupportedError("Vulkan cannot honour strict_ieee: a driver may flush subnormals")
-        for rule in (_split_scan, in_short_chains, _split_reduction, _overwrite_in_parallel, _separate_operands):
+        for rule in (
+            self._in_blocks,
+            _split_scan,
+            in_short_chains,
+            _split_reduction,
+            _overwrite_in_parallel,
+            _separate_operands,
+        ):
             computation = rewrite(computation, rule)
         return own_fills(computation)
+
+    def _in_blocks(self, op: Instruction) -> list[Instruction] | None:
+        def is_small(height: int, width: int) -> bool:
+            fits = workspace_bytes(op, height, width) <= gpu_of(self.config).roomy_bytes
+            return fits and min(height, width) <= _LARGEST_BLOCK
+
+        return in_blocks(op, is_small)
 
     def prepare_formed(self, body: Computation) -> Computation:
         return self.prepare(body)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any
 
@@ -31,6 +31,9 @@ if TYPE_CHECKING:
 
 _ARENA, _CONSTANTS, _TABLE = 0, 1, 2
 
+# For each launch of each call: the number of its prototype, and the buffers that it takes.
+Launches = Mapping[Call, Sequence[tuple[int, Sequence[Buffer]]]]
+
 
 def resident(program: Program) -> Program:
     """The program for a device: what a CPU keeps on its stack or in its code joins the arena and the constant pool."""
@@ -46,13 +49,12 @@ def resident(program: Program) -> Program:
     return replace(program, places=places, arena_bytes=arena, pool=tuple(pool), globals=())
 
 
-def launches_of(planned: Planned, prototypes: Sequence[Prototype]) -> dict[Call, tuple[int, list[Buffer]]]:
-    """The number of each call's kernel, and the buffers that the kernel takes."""
-    return {
-        call: (number, [call.arguments[n] for n in prototype.arguments])
-        for number, (kernel, prototype) in enumerate(zip(planned.kernels, prototypes, strict=True))
-        for call in kernel.calls
-    }
+def launches_of(planned: Planned, prototypes: Sequence[Prototype]) -> Launches:
+    found: dict[Call, list[tuple[int, list[Buffer]]]] = {call: [] for each in planned.kernels for call in each.calls}
+    for number, prototype in enumerate(prototypes):
+        for call in planned.kernels[prototype.kernel].calls:
+            found[call].append((number, [call.arguments[n] for n in prototype.arguments]))
+    return found
 
 
 def describe(planned: Planned, prototypes: Sequence[Prototype]) -> tuple[dict[str, Any], bytes]:
@@ -97,14 +99,20 @@ class _Steps:
         self.launches = launches_of(planned, prototypes)
 
     def of(self, operations: Sequence[Operation]) -> list[dict[str, Any]]:
-        return [self._step(op) for op in operations if not isinstance(op, Copy | Adopt) or op.target.bytes]
+        steps = []
+        for operation in operations:
+            if isinstance(operation, Call):
+                steps += [
+                    {"do": "launch", "kernel": kernel, "arguments": [self.buffers[buffer] for buffer in buffers]}
+                    for kernel, buffers in self.launches[operation]
+                ]
+            elif not isinstance(operation, Copy | Adopt) or operation.target.bytes:
+                steps.append(self._step(operation))
+        return steps
 
     def _step(self, operation: Operation) -> dict[str, Any]:
         numbers = self.buffers
         match operation:
-            case Call():
-                kernel, buffers = self.launches[operation]
-                return {"do": "launch", "kernel": kernel, "arguments": [numbers[buffer] for buffer in buffers]}
             case Copy(target, source) | Adopt(target, source):
                 return {"do": "copy", "target": numbers[target], "source": numbers[source], "bytes": target.bytes}
             case Switch(index, branches):

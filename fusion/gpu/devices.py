@@ -9,18 +9,19 @@ from fusion.gpu import launcher
 from hlo.errors import FusionError
 
 
-def _nvidia(chip: str, threads: int, groups: int, kibibytes: int) -> GpuTarget:
+def _nvidia(chip: str, threads: int, groups: int, kibibytes: int, units: int) -> GpuTarget:
     ptx = "ptx87" if int(chip[3:]) >= 100 else "ptx78"
     return GpuTarget(
         "cuda", "nvptx64-nvidia-cuda", chip, frozenset({ptx}), ALIGNMENT, 255,
+        workgroup_bytes=kibibytes - 1 << 10, units=units,  # the driver keeps 1 KB for each group
         unit_threads=threads, unit_groups=groups, unit_registers=65536, unit_workgroup_bytes=kibibytes << 10,
     )  # fmt: skip
 
 
-def _amd(chip: str, wave: int, registers: int) -> GpuTarget:
+def _amd(chip: str, wave: int, registers: int, units: int) -> GpuTarget:
     return GpuTarget(
         "rocm", "amdgcn-amd-amdhsa", chip, frozenset(), ALIGNMENT, 256,
-        subgroup=wave, max_grid=(2**22 - 1, 65535), workgroup_bytes=64 << 10,
+        subgroup=wave, max_grid=(2**22 - 1, 65535), workgroup_bytes=64 << 10, units=units,
         unit_threads=2048 if wave == 64 else 1024, unit_groups=32, unit_registers=registers,
         unit_workgroup_bytes=64 << 10,
     )  # fmt: skip
@@ -36,16 +37,16 @@ def _vulkan(subgroup: int) -> GpuTarget:
 
 # The first of each target is its default where no device is present.
 _CHIPS = (
-    _nvidia("sm_80", 2048, 32, 164),
-    _nvidia("sm_86", 1536, 16, 100),
-    _nvidia("sm_87", 1536, 16, 164),
-    _nvidia("sm_89", 1536, 24, 100),
-    _nvidia("sm_90", 2048, 32, 228),
-    _nvidia("sm_100", 2048, 32, 228),
-    _nvidia("sm_120", 1536, 24, 100),
-    _amd("gfx90a", 64, 131072),
-    _amd("gfx942", 64, 131072),
-    _amd("gfx1100", 32, 98304),
+    _nvidia("sm_80", 2048, 32, 164, 108),
+    _nvidia("sm_86", 1536, 16, 100, 84),
+    _nvidia("sm_87", 1536, 16, 164, 16),
+    _nvidia("sm_89", 1536, 24, 100, 142),
+    _nvidia("sm_90", 2048, 32, 228, 132),
+    _nvidia("sm_100", 2048, 32, 228, 148),
+    _nvidia("sm_120", 1536, 24, 100, 188),
+    _amd("gfx90a", 64, 131072, 110),
+    _amd("gfx942", 64, 131072, 304),
+    _amd("gfx1100", 32, 98304, 96),
     *map(_vulkan, (8, 4, 16, 32, 64)),
 )
 

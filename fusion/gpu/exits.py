@@ -45,7 +45,7 @@ def generate(planned: Planned, keep_llvm: bool = False) -> DeviceCode:
                 kernel |= own
             needs = {"capabilities": spirv.capabilities, "subgroup": gpu.subgroup}
             return DeviceCode(spirv.binary, description | needs, constants, tuple(prototypes))
-        llvm_exits.lower(module, gpu)
+        llvm_exits.lower(module, gpu, {each.symbol for each in prototypes if each.dynamic_bytes})
         optimized = llvm_exits.optimized(module, gpu)
     text = str(optimized) if keep_llvm else ""
     return DeviceCode(llvm_exits.assembly(optimized, gpu).encode(), description, constants, tuple(prototypes), text)
@@ -78,4 +78,4 @@ def _outlined(planned: Planned) -> Iterator[tuple[ir.Module, list[Prototype]]]:
     """All the kernels in one module, in a context of their own."""
     with new_context() as context, ir.Location.unknown():
         context.get_dialect_descriptor("gpu")
-        yield outline(((planned.emit_kernel(k), k.plan.work) for k in planned.kernels), gpu_of(planned.config))
+        yield outline(map(planned.emit_kernel, planned.kernels), gpu_of(planned.config))

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import ctypes
+import re
+from collections.abc import Collection
 from functools import cache
 
 from llvmlite import binding as llvm
@@ -12,6 +14,7 @@ from emitters.gpu.target import ALIGNMENT, GpuTarget
 from fusion.gpu.outlining import descendants
 from fusion.toolchain.llvm_api import api, handle, run_mlir
 from fusion.toolchain.lowering import run_passes, verify
+from indexing.rounding import round_up
 
 # The conversions to NVVM and ROCDL would make these calls to libdevice and OCML. Each is an instruction.
 _INTRINSICS = {
@@ -21,10 +24,11 @@ _INTRINSICS = {
     "math.absi": "llvm.abs",
 }
 _WORKGROUP_SPACE, _MONOTONIC = 3, 2
+DYNAMIC_MEMORY = "dynamic_workgroup_memory"
 
 
-def lower(module: ir.Module, gpu: GpuTarget) -> None:
-    """To the LLVM dialect, with NVVM's or ROCDL's ops and launch bounds."""
+def lower(module: ir.Module, gpu: GpuTarget, dynamic: Collection[str] = ()) -> None:
+    """To the LLVM dialect, with NVVM's or ROCDL's ops and launch bounds. The `dynamic` kernels ask for their memory."""
     module.context.get_dialect_descriptor("nvvm" if gpu.name == "cuda" else "rocdl")
     for op in descendants(module):
         if op.name in _INTRINSICS:
@@ -47,6 +51,37 @@ def lower(module: ir.Module, gpu: GpuTarget) -> None:
         elif op.name in ("llvm.atomicrmw", "llvm.cmpxchg"):  # they order nothing else, so they need no fence
             op.attributes["ordering" if op.name == "llvm.atomicrmw" else "success_ordering"] = relaxed
             op.attributes["syncscope"] = ir.StringAttr.get(scope)
+    if dynamic:
+        _use_dynamic_memory(module, dynamic)
+
+
+def _use_dynamic_memory(module: ir.Module, kernels: Collection[str]) -> None:
+    """The workgroup arrays of these kernels become parts of one external array, whose size a launch gives."""
+    device, parse = module.body.operations[0].operation, ir.Attribute.parse
+    symbols, name = ir.SymbolTable(device), {"global_name": ir.FlatSymbolRefAttr.get(DYNAMIC_MEMORY)}
+    attributes = {
+        "sym_name": ir.StringAttr.get(DYNAMIC_MEMORY),
+        "global_type": parse("!llvm.array<0 x i8>"),
+        "linkage": parse("#llvm.linkage<external>"),
+        "addr_space": parse(f"{_WORKGROUP_SPACE} : i32"),
+        "alignment": parse(f"{ALIGNMENT} : i64"),
+    }
+    at = ir.InsertionPoint.at_block_begin(device.regions[0].blocks[0])
+    ir.Operation.create("llvm.mlir.global", attributes=attributes, regions=1, ip=at)
+    for kernel in sorted(kernels):
+        offset = 0
+        for op in descendants(symbols[kernel].operation):
+            array = symbols[op.attributes["global_name"].value].operation if op.name == "llvm.mlir.addressof" else None
+            if array is not None and array.attributes["addr_space"].value == _WORKGROUP_SPACE:
+                with ir.InsertionPoint(op):
+                    start = ir.Operation.create(op.name, [op.result.type], [], name).result
+                    step = {"elem_type": parse("i8"), "rawConstantIndices": parse(f"array<i32: {offset}>")}
+                    part = ir.Operation.create("llvm.getelementptr", [start.type], [start], step).result
+                count, bits = map(int, re.findall(r"\d+", str(array.attributes["global_type"])))
+                offset += round_up(count * bits // 8, ALIGNMENT)
+                op.result.replace_all_uses_with(part)
+                op.erase()
+                symbols.erase(array)
 
 
 def _call_intrinsic(op: ir.Operation) -> None:

@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from emitters.ir.schedule import forks
 from fusion.planning.program import Adopt, Call, Copy, Loop, Operation, Switch
 
 # Estimates. A graph's launch costs the host about as much as two or three of a kernel. A long graph delays its first
@@ -54,7 +55,9 @@ def count_launches(operations: Sequence[Operation]) -> float:
     """How many launches and copies the operations make, or infinity if that depends on a value."""
     total = 0.0
     for operation in operations:
-        if isinstance(operation, Call | Copy):
+        if isinstance(operation, Call):
+            total += min(len(forks(operation.plan.schedule)), _MOST_LAUNCHES)  # one call is never split
+        elif isinstance(operation, Copy):
             total += 1
         elif isinstance(operation, Loop) and operation.trips is not None:
             total += operation.trips and operation.trips * count_launches(operation.body)

@@ -6,13 +6,14 @@ Those note the first failure and do nothing after it, and a read then gives zero
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from mlir import ir
 
 from emitters.ir.target import Config
 from emitters.values.builder import Value, new_context
+from fusion.gpu.description import Launches
 from fusion.gpu.replays import Replay, count_launches, with_replays
 from fusion.native.pointers import PointerBuilder, pointer_type
 from fusion.native.sequencer import Sequencer
@@ -30,8 +31,6 @@ from indexing.rounding import round_up
 # launch(host, kernel, addresses), copy(host, target, source, bytes), read(host, source, bytes) -> value, and
 # replay(host, number, function, key), which calls function(key, key[0], constants, host) or repeats its launches.
 Queue = record("Queue", "launch copy read replay")
-
-Launches = Mapping[Call, tuple[int, Sequence[Buffer]]]  # the kernel of each call, and the buffers that it takes
 
 
 @dataclass(frozen=True)
@@ -64,7 +63,7 @@ class _Shared:
         self.program, self.launches, self.config, self.module = program, launches, config, ir.Module.create()
         self.keys: list[int] = []
         self.spare, self.spare_bytes = program.arena_bytes, 0
-        self.most_arguments = max((len(buffers) for _, buffers in launches.values()), default=0)
+        self.most_arguments = max((len(buffers) for each in launches.values() for _, buffers in each), default=0)
 
     def define(self, name: str) -> _DeviceSequencer:
         builder = PointerBuilder(
@@ -104,8 +103,8 @@ class _DeviceSequencer(Sequencer):
                 self._operation(operation)
 
     def _call(self, call: Call) -> None:
-        kernel, buffers = self.shared.launches[call]
-        self._enqueue("launch", kernel, self._fill(self.launched, [*map(self._address, buffers)]))
+        for kernel, buffers in self.shared.launches[call]:
+            self._enqueue("launch", kernel, self._fill(self.launched, [*map(self._address, buffers)]))
 
     def _copy(self, target: ir.Value, source: ir.Value, size: int) -> None:
         if size:
@@ -157,7 +156,7 @@ class _DeviceSequencer(Sequencer):
         found: list[Buffer] = []
         for operation in walk(operations):
             if isinstance(operation, Call):
-                found += self.shared.launches[operation][1]
+                found += (buffer for _, buffers in self.shared.launches[operation] for buffer in buffers)
             elif isinstance(operation, Copy | Adopt):
                 found += operation.target, operation.source
             elif isinstance(operation, Loop):

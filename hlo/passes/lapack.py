@@ -68,14 +68,19 @@ def _generated(call: Instruction) -> Instruction | None:
 
 
 def _permutation(call: Instruction) -> Instruction | None:
-    """The row that ends up in each place is found by undoing the swaps, last first."""
     pivots, dims = Array(call.operands[0]), call.dims
     if not dims or dims[-1] > LARGEST_ORDER or pivots.dims[:-1] != dims[:-1] or {pivots.dtype, call.dtype} != {S32}:
         return None
+    return permutation_of(pivots, dims[-1])
+
+
+def permutation_of(pivots: Array, height: int) -> Instruction:
+    """The row that ends up in each place, found by undoing the swaps, last first. The pivots count from zero."""
+    dims = (*pivots.dims[:-1], height)
     row = Array.iota(S32, dims, len(dims) - 1)
-    for step in reversed(range(min(pivots.dims[-1], dims[-1]))):
+    for step in reversed(range(min(pivots.dims[-1], height))):
         other = pivots.take(step).broadcast(dims, range(len(dims) - 1))
-        other = ((other >= 0) & (other < dims[-1])).where(other, step)
+        other = ((other >= 0) & (other < height)).where(other, step)
         row = row.eq(step).where(other, row.eq(other).where(step, row))
     return row.instruction
 

@@ -18,7 +18,7 @@ from greenlet import getcurrent, greenlet
 
 from fusion.gpu.launcher import dynamic_bytes
 from tools.gpu_emulator.intrinsics import EmulationError, aligned, together
-from tools.gpu_emulator.retarget import SLOT, SLOTS, HostModule
+from tools.gpu_emulator.retarget import DYNAMIC_ROOM, SLOT, SLOTS, HostModule
 
 _POISON = 0xFF  # in every byte, this is NaN in each float type
 _ALIGNMENT = 256
@@ -66,6 +66,10 @@ class Machine:
         for position[2], position[1] in list(itertools.product(range(grid[1]), range(grid[0])))[:: self._order]:
             if symbol in self.module.hooked:
                 self._group(run, threads)
+                if self.module.dynamic:
+                    beyond = ctypes.string_at(self.module.dynamic + dynamic, DYNAMIC_ROOM - dynamic)
+                    if beyond.count(_POISON) < len(beyond):
+                        raise EmulationError(f"{symbol} wrote past the {dynamic} bytes of workgroup memory that it got")
             else:
                 for position[0] in range(threads)[:: self._order]:
                     run()

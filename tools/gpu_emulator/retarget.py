@@ -8,6 +8,9 @@ from collections.abc import Callable
 
 from llvmlite import binding as llvm
 
+from fusion.gpu.llvm_exits import DYNAMIC_MEMORY
+
+DYNAMIC_ROOM = 256 << 10
 SLOT = 8  # bytes for each argument of an intrinsic. Its result replaces them.
 SLOTS = 10
 
@@ -39,6 +42,8 @@ class HostModule:
         self.hooked = {f.name for f in kernels if any(name in str(f) for name in self._names)}
         arities = {function.name: len(list(function.arguments)) for function in kernels}
 
+        room = f"@{DYNAMIC_MEMORY} = internal addrspace(3) global [{DYNAMIC_ROOM} x i8] undef, align 16"
+        text = re.sub(rf"(?m)^@{DYNAMIC_MEMORY} = .*$", room, text)
         shared = _SHARED.findall(text)
         text = _SHARED.sub(r"@\1 = global", text)
         text = re.sub(r"(?m)^(target (triple|datalayout)|declare .*@llvm\.(nvvm|amdgcn)\.).*$", "", text)
@@ -54,6 +59,7 @@ class HostModule:
         self._engine = llvm.create_mcjit_compiler(module, machine)
         self._engine.finalize_object()
         self.shared = [(self._engine.get_global_value_address(n), size) for n, size in zip(shared, sizes, strict=True)]
+        self.dynamic = self._engine.get_global_value_address(DYNAMIC_MEMORY) if DYNAMIC_MEMORY in shared else 0
         self.kernels = {
             name: ctypes.CFUNCTYPE(None, *[ctypes.c_uint64] * arity)(self._engine.get_function_address(name))
             for name, arity in arities.items()

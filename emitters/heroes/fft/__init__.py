@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import math
 
-import numpy as np
-
-from emitters.heroes.fft.butterfly import butterfly, radices
+from emitters.heroes.fft.butterfly import radices
 from emitters.heroes.fft.transfer import Signals, Terminal
+from emitters.heroes.fft.twiddles import stockham_step, untangled
 from emitters.heroes.solo import STACK_BYTES, index_along, live_results, sole_hero
 from emitters.ir.backend import Backend, Emitter
 from emitters.ir.building import allocate, below, counter, groups, workspace
@@ -15,13 +14,10 @@ from emitters.ir.fusion import Fusion
 from emitters.ir.plan import KernelPlan, Refusal
 from emitters.ir.schedule import Access, Primitive, Repeats, Storage
 from emitters.values.kernel import KernelBuilder
-from emitters.values.number import Number
 from emitters.values.site import Site
-from hlo import ops
 from hlo.dtypes import DType
-from hlo.fourier import roots_of_unity
 from hlo.ir import Instruction
-from indexing.expr import ZERO, Expr, constant
+from indexing.expr import ZERO, constant
 
 
 def plan(fusion: Fusion, backend: Backend) -> KernelPlan | Refusal:
@@ -103,39 +99,23 @@ def _pass(
     stride: int,
     left: int,
 ) -> None:
-    """Split `stride` interleaved transforms of `radix * left` points into `radix` times as many of `left` points."""
-    twiddles = _table(roots_of_unity(np.outer(range(left), range(1, radix)), radix * left, op["inverse"]), op.dtype)
     with kernel.loop(0, left) as p, kernel.loop(0, stride) as q:
-        spectrum = butterfly([source.load(q + (p + j * left) * stride) for j in range(radix)], op["inverse"])
-        for k, value in enumerate(spectrum):
-            twiddled = value * _entry(kernel, twiddles, p, constant(k - 1)) if k and left > 1 else value
-            target.store(q + (p * radix + k) * stride, twiddled)
+        for point, value in stockham_step(kernel, source.load, p, q, radix, stride, left, op["inverse"]):
+            target.store(point, value)
 
 
 def _untangle(signals: Signals, half: int, dtype: DType, inverse: bool) -> None:
     """In place, from the spectrum of a real signal's samples in pairs to that of the signal, or back."""
-    kernel, weight = signals.kernel, 1.0 if inverse else 0.5
+    kernel = signals.kernel
     if inverse:  # a real signal has no imaginary part at either end of its spectrum
         for end in (0, half):
             signals.store_slot(constant(2 * end + 1), kernel.builder.constant(0, dtype))
     else:
         signals.store(constant(half), signals.load(ZERO))
-    turns = _table(weight * roots_of_unity(2 * np.arange(half // 2 + 1) + half, 4 * half, inverse), dtype)
     with kernel.loop(0, half // 2 + 1) as k:
-        point, mirror = signals.load(k), signals.load(half - k)
-        even = Number([point.re + mirror.re, point.im - mirror.im])
-        odd = Number([point.re - mirror.re, point.im + mirror.im]) * _entry(kernel, turns, k)
-        even = even if inverse else even.scaled(weight)
-        signals.store(k, even + odd)
-        signals.store(half - k, Number([even.re - odd.re, odd.im - even.im]))
-
-
-def _table(values: np.ndarray, dtype: DType) -> Instruction:
-    return ops.constant(np.stack([values.real, values.imag], -1), dtype)
-
-
-def _entry(kernel: KernelBuilder, table: Instruction, *index: Expr) -> Number:
-    return Number(kernel.value(table, (*index, constant(part))) for part in (0, 1))
+        low, high = untangled(kernel, signals.load(k), signals.load(half - k), k, half, inverse)
+        signals.store(k, low)
+        signals.store(half - k, high)
 
 
 EMITTER = Emitter("fft", plan)

@@ -23,20 +23,20 @@ def unrolled(matrices: Matrices) -> None:
     info = matrices.kernel.builder.constant(0, S32)
     for j in range(size):
         for i in range(j, size):
-            factor[i, j] = matrices.load(0, *_oriented(matrices, i, j))
+            factor[i, j] = matrices.load(0, *oriented(matrices, i, j))
             for k in range(j):
                 factor[i, j] = factor[i, j].minus_product(factor[i, k], factor[j, k].conjugate())
-        root, info = _root(factor[j, j], info, info.like(j + 1))
+        root, info = next_root(factor[j, j], info, info.like(j + 1))
         inverse = 1.0 / root
         factor[j, j] = factor[j, j].of_real(root)
         factor.update({(i, j): factor[i, j].scaled(inverse) for i in range(j + 1, size)})
     elements = []
     for row in range(size):
         for column in range(size):
-            value = factor.get(_oriented(matrices, row, column)) or _other_triangle(matrices, row, column)
+            value = factor.get(oriented(matrices, row, column)) or other_triangle(matrices, row, column)
             elements.append((row, column, value))
-    _finish(matrices, info, elements)
-    _store_info(matrices, info)
+    finish(matrices, info, elements)
+    store_info(matrices, info)
 
 
 def in_loops(matrices: Matrices, columns: Workspace, strip: int) -> None:
@@ -44,7 +44,7 @@ def in_loops(matrices: Matrices, columns: Workspace, strip: int) -> None:
     kernel, size, side_by_side = matrices.kernel, matrices.op.dims[-1], lanes_of(matrices.batch)
     lanes = kernel.config.lanes(working_type(matrices.op)) if side_by_side == 1 else 1
     with kernel.loop(0, size) as j:
-        each_vector(kernel, size, lanes, lambda i: columns.store(j, i, matrices.load(0, *_oriented(matrices, i, j))))
+        each_vector(kernel, size, lanes, lambda i: columns.store(j, i, matrices.load(0, *oriented(matrices, i, j))))
 
     @contextmanager
     def strips(j: Expr) -> Iterator[list[Expr]]:
@@ -62,7 +62,7 @@ def in_loops(matrices: Matrices, columns: Workspace, strip: int) -> None:
             for i, value in zip(rows, _numbers(values, len(rows)), strict=True):
                 columns.store(j, i, value)
         diagonal = columns.load(j, j)
-        root, info = _root(diagonal, carried[0], kernel.indices.value(j + 1).to(S32))
+        root, info = next_root(diagonal, carried[0], kernel.indices.value(j + 1).to(S32))
         inverse = 1.0 / root
         with strips(j) as rows:
             for i in rows:
@@ -74,13 +74,13 @@ def in_loops(matrices: Matrices, columns: Workspace, strip: int) -> None:
     with kernel.loop(0, size) as row:
 
         def write(along: Expr) -> None:
-            i, j = _oriented(matrices, row, along)
+            i, j = oriented(matrices, row, along)
             inside = kernel.indices.holds([Constraint(i - j, 0, size)])
-            value = columns.load(j, i).where(inside, _other_triangle(matrices, row, along))
-            _finish(matrices, info, [(row, along, value)])
+            value = columns.load(j, i).where(inside, other_triangle(matrices, row, along))
+            finish(matrices, info, [(row, along, value)])
 
         each_vector(kernel, size, lanes, write)
-    _store_info(matrices, info)
+    store_info(matrices, info)
 
 
 def _numbers(values: list[Value], count: int) -> list[Number]:
@@ -88,28 +88,28 @@ def _numbers(values: list[Value], count: int) -> list[Number]:
     return [Number(values[start : start + parts]) for start in range(0, len(values), parts)]
 
 
-def _oriented(matrices: Matrices, row: _P, column: _P) -> tuple[_P, _P]:
+def oriented(matrices: Matrices, row: _P, column: _P) -> tuple[_P, _P]:
     return (row, column) if matrices.op["lower"] else (column, row)
 
 
-def _root(diagonal: Number, info: Value, order: Value) -> tuple[Value, Value]:
+def next_root(diagonal: Number, info: Value, order: Value) -> tuple[Value, Value]:
     """The next element of the diagonal, and the order of the first minor that is not positive definite."""
     failed = ~(diagonal.re > 0.0)  # a NaN too, as in reference LAPACK
     return info.builder.apply("math.sqrt", diagonal.re), (failed & info.eq(0)).select(order, info)
 
 
-def _other_triangle(matrices: Matrices, row: Position, column: Position) -> Number:
+def other_triangle(matrices: Matrices, row: Position, column: Position) -> Number:
     """LAPACK leaves it as it was, and XLA clears it."""
     given = matrices.load(0, row, column)
     return given if matrices.op.opcode == "potrf" else given.map(lambda part: part.like(0))
 
 
-def _finish(matrices: Matrices, info: Value, elements: Sequence[tuple[Position, Position, Number]]) -> None:
+def finish(matrices: Matrices, info: Value, elements: Sequence[tuple[Position, Position, Number]]) -> None:
     if matrices.op.opcode == "cholesky":  # it has no `info`, so failure shows as NaN throughout, as in XLA
         elements = [(i, j, x.map(lambda part: info.eq(0).select(part, math.nan))) for i, j, x in elements]
     matrices.store(elements)
 
 
-def _store_info(matrices: Matrices, info: Value) -> None:
+def store_info(matrices: Matrices, info: Value) -> None:
     if matrices.op.opcode == "potrf":
         matrices.store_info(info)

@@ -18,13 +18,13 @@ def unrolled(matrices: Matrices) -> None:
     for k in range(min(height, width)):
         best = [rows[k][k].magnitude(), info.like(k)]
         for i in range(k + 1, height):
-            best = _larger(best, rows[i][k], info.like(i))
+            best = larger(best, rows[i][k], info.like(i))
         top = rows[k]
         for i in range(k + 1, height):
             chosen = best[1].eq(i)
             rows[k] = [x.where(chosen, y) for x, y in zip(rows[i], rows[k], strict=True)]
             rows[i] = [x.where(chosen, y) for x, y in zip(top, rows[i], strict=True)]
-        divisor, info = _divisor(rows[k][k], info, info.like(k + 1))
+        divisor, info = next_divisor(rows[k][k], info, info.like(k + 1))
         pivots.append((k, best[1] + 1))
         for row in rows[k + 1 :]:
             row[k] = row[k] / divisor
@@ -42,7 +42,7 @@ def in_loops(matrices: Matrices, rows: Workspace, lanes: int) -> None:
 
     def eliminate(k: Expr, carried: list[Value]) -> list[Value]:
         def consider(i: Expr, best: list[Value]) -> list[Value]:
-            return _larger(best, rows.load(i, k), indices.value(i).to(S32))
+            return larger(best, rows.load(i, k), indices.value(i).to(S32))
 
         first = [rows.load(k, k).magnitude(), indices.value(k).to(S32)]
         _, pivot = kernel.fold(k + 1, height, first, consider)
@@ -55,7 +55,7 @@ def in_loops(matrices: Matrices, rows: Workspace, lanes: int) -> None:
             rows.store(k, j, lower)
 
         each_vector(kernel, rows.columns, lanes, swap)
-        divisor, info = _divisor(rows.load(k, k), carried[0], indices.value(k + 1).to(S32))
+        divisor, info = next_divisor(rows.load(k, k), carried[0], indices.value(k + 1).to(S32))
         edge = k // lanes * lanes + lane(lanes)  # the vector that holds column k
         at, after = (indices.holds([Constraint(edge - k, low, high)]) for low, high in ((0, 0), (1, lanes)))
         with kernel.loop(k + 1, height) as i:
@@ -73,14 +73,14 @@ def in_loops(matrices: Matrices, rows: Workspace, lanes: int) -> None:
     matrices.store_info(info)
 
 
-def _larger(best: list[Value], candidate: Number, row: Value) -> list[Value]:
+def larger(best: list[Value], candidate: Number, row: Value) -> list[Value]:
     """The size and the row of the pivot so far. The first of equals stays."""
     size = candidate.magnitude()
     larger = size > best[0]
     return [larger.select(size, best[0]), larger.select(row, best[1])]
 
 
-def _divisor(pivot: Number, info: Value, step: Value) -> tuple[Number, Value]:
+def next_divisor(pivot: Number, info: Value, step: Value) -> tuple[Number, Value]:
     """A column whose pivot is zero stays as it is, and the first such step is reported."""
     singular = pivot.magnitude().eq(0.0)
     return pivot.of_real(pivot.re.like(1)).where(singular, pivot), (singular & info.eq(0)).select(step, info)

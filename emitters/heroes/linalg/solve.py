@@ -10,11 +10,24 @@ from emitters.values.builder import Value
 from emitters.values.indices import lane
 from emitters.values.number import Number
 from hlo.ir import Instruction
-from indexing.expr import Expr, constant
+from indexing.expr import ZERO, Expr, constant
 
 
 def right_hand_sides(op: Instruction) -> int:
     return op.dims[-1 if op["left_side"] else -2]
+
+
+def place_of(op: Instruction, row: Position, column: Position) -> tuple[Expr, Expr]:
+    """Where a row of one right-hand side lies in the op's matrix."""
+    return (_row(op, row), ZERO + column) if op["left_side"] else (ZERO + column, _row(op, row))
+
+
+def _is_transposed(op: Instruction) -> bool:
+    return bool((op["transpose_a"] != "NO_TRANSPOSE") == op["left_side"])
+
+
+def _row(op: Instruction, row: Position) -> Expr:
+    return ZERO + (row if op["lower"] != _is_transposed(op) else op.operands[0].dims[-1] - 1 - row)
 
 
 @dataclass(frozen=True)
@@ -28,28 +41,18 @@ class System:
         return self.matrices.op.operands[0].dims[-1]
 
     def coefficient(self, row: Position, column: Position) -> Number:
-        pair = self._row(row), self._row(column)
-        value = self.matrices.load(0, *(pair[::-1] if self._transposed else pair))
+        pair = _row(self.matrices.op, row), _row(self.matrices.op, column)
+        value = self.matrices.load(0, *(pair[::-1] if _is_transposed(self.matrices.op) else pair))
         return value.conjugate() if self.matrices.op["transpose_a"] == "ADJOINT" else value
 
     def divided(self, value: Number, row: Position) -> Number:
         return value if self.matrices.op["unit_diagonal"] else value / self.coefficient(row, row)
 
     def given(self, row: Position, column: Position) -> Number:
-        return self.matrices.load(1, *self._place(row, column))
+        return self.matrices.load(1, *place_of(self.matrices.op, row, column))
 
     def store(self, elements: Iterable[tuple[Position, Position, Number]]) -> None:
-        self.matrices.store((*self._place(row, column), value) for row, column, value in elements)
-
-    @property
-    def _transposed(self) -> bool:
-        return bool((self.matrices.op["transpose_a"] != "NO_TRANSPOSE") == self.matrices.op["left_side"])
-
-    def _row(self, row: Position) -> Position:
-        return row if self.matrices.op["lower"] != self._transposed else self.size - 1 - row
-
-    def _place(self, row: Position, column: Position) -> tuple[Position, Position]:
-        return (self._row(row), column) if self.matrices.op["left_side"] else (column, self._row(row))
+        self.matrices.store((*place_of(self.matrices.op, row, column), value) for row, column, value in elements)
 
 
 def unrolled(system: System, columns: Iterable[Position]) -> None:

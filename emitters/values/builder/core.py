@@ -228,6 +228,14 @@ class Builder:
             while len(self.memo) > known:
                 self.memo.popitem()
 
+    @contextmanager
+    def isolated(self, block: ir.Block) -> Iterator[None]:
+        """Append to a block that has constants of its own, since it will become a function."""
+        outer, self.entry, self._constants = (self.entry, self._constants), block, {}
+        with self.inside(block):
+            yield
+        self.entry, self._constants = outer
+
     def block(self, op: ir.Operation, region: int, arguments: Sequence[ir.Type] = ()) -> ir.Block:
         return op.regions[region].blocks.append(*arguments, arg_locs=[self.location] * len(arguments))
 

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 from mlir import ir
 
 from emitters.gpu.scatter import ATOMIC_KINDS
+from emitters.values.builder import marks
 from fusion.gpu.outlining import Prototype, descendants
 from fusion.gpu.spirv.arithmetic import Arithmetic
 from fusion.gpu.spirv.module import BOOL, I32, I64, STORAGE, ModuleWriter, Scalar, encode, text_words
@@ -331,7 +332,8 @@ class KernelWriter(Arithmetic):
             self.code += encode("Label", merge)
         elif op.name == "scf.for":
             write([x[0], *x[3:]])
-            trips = len(range(*(self.known[op.operands[n]] for n in range(3))))
+            bounds = [self.known.get(operand) for operand in list(op.operands)[:3]]
+            trips = op.attributes[marks.TRIPS].value if None in bounds else len(range(*cast(list[int], bounds)))
             self._loop(trips, lambda: self.op("SLessThan", BOOL, self.op("Load", I64, variables[0][0]), x[1][0]), step)
             return read()[1:]
         else:

@@ -128,9 +128,12 @@ def test_offsets_past_32_bits_are_computed_in_64():
     assert not re.search(r"(mul|shl)( nuw| nsw)* i32 %\w+, (-?131072|17|10|1024)\b", code.llvm)
 
 
-@pytest.mark.parametrize("function, name", [(jnp.sort, "sort"), (jnp.linalg.cholesky, "potrf|cholesky")])
-def test_an_op_with_no_gpu_emitter_is_refused_by_name(function, name):
-    with pytest.raises(fusion.FusionError, match=f"({name}) has no emitter for target cuda"):
+@pytest.mark.parametrize(
+    "function, message",
+    [(lambda x: jax.lax.rng_uniform(x[0, 0], x[1, 1], (3,)), "draw has no emitter"), (jnp.linalg.eigvals, "geev")],
+)
+def test_an_op_with_no_gpu_emitter_is_refused_by_name(function, message):
+    with pytest.raises(fusion.FusionError, match=message):
         fusion.compile(jax.jit(function).lower(shaped(20, 20)), target="cuda", arch="sm_80")
 
 
