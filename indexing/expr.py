@@ -207,6 +207,10 @@ class Expr:
 
     def substitute(self, values: Mapping[Any, Expr]) -> Expr:
         """Replace the atoms that are keys of `values`, and simplify."""
+        if not self.terms:
+            return self
+        if (atom := self.atom) is not None:
+            return _substitute(atom, values)
         return linear_sum([(_substitute(atom, values), scale) for atom, scale in self.terms], self.offset)
 
     def evaluate(self, values: Mapping[Any, Any]) -> Any:

@@ -23,8 +23,8 @@ def first_conflict(
     """
     for statement in statements:
         loaded = {offset_in(shape_of(source), index) for array, index in statement.accesses.loads if array is source}
-        stored = {offset_in(shape_of(output), write.at) for write in statement.writes if output in write.targets}
-        if loaded and (loaded != stored or len(stored) > 1):
+        stored = (offset_in(shape_of(output), write.at) for write in statement.writes if output in write.targets)
+        if loaded and (len(loaded) > 1 or loaded != set(stored)):
             return statement
     return None
 
@@ -51,11 +51,13 @@ def safe_aliases(schedule: Schedule, fusion: Fusion) -> tuple[tuple[int, int], .
         writer = statements[last]
         if writer.size != output.shape.size or first_conflict(statements[last:], output, source, fusion.stored_shape):
             return False
-        at = next(_placed(leaves[writer], write.at) for write in writer.writes if output in write.targets)
         earlier = [
             (leaves[each], i) for each in statements[:last] for array, i in each.accesses.loads if array is source
         ]
-        alike = not earlier or fusion.stored_shape(output) == fusion.stored_shape(source)
+        if not earlier:
+            return True
+        at = next(_placed(leaves[writer], write.at) for write in writer.writes if output in write.targets)
+        alike = fusion.stored_shape(output) == fusion.stored_shape(source)
         return alike and all(_same_tile(at, _placed(*load), tile) for load in earlier for tile in tiles)
 
     return tuple(

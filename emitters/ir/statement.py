@@ -12,7 +12,7 @@ from emitters.ir.accesses import Accesses, trace
 from emitters.ir.fusion import Stage, producer
 from emitters.ir.reductions import folds
 from hlo.ir import Instruction
-from indexing.expr import Expr, Index, RuntimeValue, Variable
+from indexing.expr import Atom, Expr, Index, RuntimeValue, Variable
 from indexing.reads import identity_index, range_sizes
 
 SINGLE_VECTOR = 32  # a statement of at most this many points is one vector, with no loop
@@ -66,7 +66,7 @@ class Statement:
         """The variables that its reductions share, if it has any."""
         return self.writes[0].ranges
 
-    @property
+    @cached_property
     def targets(self) -> tuple[Instruction, ...]:
         return tuple(dict.fromkeys(target for write in self.writes for target in write.targets))
 
@@ -76,8 +76,13 @@ class Statement:
 
     def variables_at(self, point: Sequence[Expr], ranges: Sequence[Expr] = ()) -> dict[Variable, Expr]:
         """The substitution that takes its own variables to `point` and `ranges`."""
-        pairs = zip((*identity_index(self.dims), *(self.ranges or ())), (*point, *ranges), strict=False)
-        return {own.atom: expr for own, expr in pairs if isinstance(own.atom, Variable)}
+        pairs = zip(self.variables, (*point, *ranges), strict=False)
+        return {own: expr for own, expr in pairs if isinstance(own, Variable)}
+
+    @cached_property
+    def variables(self) -> tuple[Atom | None, ...]:
+        """Of each dimension and then each range. One of size 1 has none."""
+        return tuple(own.atom for own in (*identity_index(self.dims), *(self.ranges or ())))
 
 
 _statements: WeakKeyDictionary[Stage, Statement] = WeakKeyDictionary()

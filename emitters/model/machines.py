@@ -35,6 +35,7 @@ class Machine:
     l3: Level = Level("L3", 12.5, 16, 24)
     memory: Level = Level("memory", 3.7, 6, 130)
     prefetch_cycles: float = 0.4  # for each line
+    prefetch_issue: float = 0  # and more for each, which only a loop that waits for its data hides
     copy_cycles: float = 5  # for each line that is staged
     hidden_wait: float = 0.65  # the part of a row's wait that a prefetch hides
     contention: float = 0.1  # the part of the shorter of computation and transfer that still adds to the longer
@@ -52,7 +53,17 @@ class Machine:
 
 
 _ZEN3 = Machine()
-_TABLES = {"znver5": replace(_ZEN3)}
+# Its own prefetchers follow short rows, and its loops take whole lines at a time, so a prefetch gains less.
+_ZEN5 = replace(
+    _ZEN3,
+    l3=Level("L3", 18, 16, 3),
+    memory=Level("memory", 8.3, 6, 12),
+    prefetch_cycles=0,
+    prefetch_issue=2.9,
+    contention=0.02,
+    bursts=1.06,
+)
+_TABLES = {"znver5": _ZEN5}
 
 
 def machine_of(target: Target) -> Machine:

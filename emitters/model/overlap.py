@@ -73,8 +73,8 @@ class TileLoop:
             busy = sum(side_by_side(phase.compute, phase.traffic / rate) for phase in self.phases)
         else:
             lines = self.tiles * transfers.bytes / CACHE_LINE
-            busy = side_by_side(compute, traffic / rate) + lines * machine.prefetch_cycles
-            busy += lines * machine.copy_cycles * transfers.staged
+            busy = side_by_side(compute + lines * machine.prefetch_issue, traffic / rate)
+            busy += lines * (machine.prefetch_cycles + machine.copy_cycles * transfers.staged)
             if distribution:  # nothing is computed while the first tile of a chunk arrives
                 busy += min(compute, traffic / rate) * distribution.chunks / self.tiles * transfers.staged
         return (busy + waits) / threads + machine.fork_join_cycles * (threads > 1)

@@ -10,7 +10,7 @@ from hlo.read import read_module
 
 def planned(function, *shapes, **options):
     lowered = jax.jit(function).lower(*(jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes))
-    return plan(read_module(lowered), fusion.Options.resolve(arch="znver3", threads=2, **options))
+    return plan(read_module(lowered), fusion.Options.resolve(**{"arch": "znver3", "threads": 2, **options}))
 
 
 @pytest.mark.parametrize(
@@ -27,6 +27,12 @@ def planned(function, *shapes, **options):
 def test_auto_prefetches_only_where_the_hardware_falls_short(function, shape, prefetches):
     text = planned(function, shape).kernel_text(0)
     assert ("memref.prefetch" in text) == prefetches and "dma_start" not in text
+
+
+@pytest.mark.parametrize(("arch", "prefetches"), [("znver3", True), ("znver5", False)])
+def test_each_kind_of_machine_has_its_own_rates(arch, prefetches):
+    assert ("memref.prefetch" in planned(jax.nn.softmax, (2048, 1024), arch=arch).kernel_text(0)) == prefetches
+    assert "memref.prefetch" in planned(jax.nn.softmax, (16384, 1024), arch=arch).kernel_text(0)
 
 
 @pytest.mark.parametrize("function", [jax.nn.gelu, jax.nn.softmax, lambda x: x @ x])
