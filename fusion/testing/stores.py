@@ -14,9 +14,9 @@ from functools import partial
 import numpy as np
 from mlir import ir
 
-from emitters.cpu.passes.editing import constant_value, find_ops
 from emitters.ir.plan import KernelPlan
 from emitters.values.builder import new_context
+from emitters.values.builder.editing import constant_value, find_ops
 from emitters.values.builder.marks import WORK_GROUPS
 from fusion.backends import backend_for
 from fusion.cli.arrays import random_arrays

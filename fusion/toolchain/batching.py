@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from mlir import ir
 
-from emitters.cpu.passes.editing import find_ops
+from emitters.values.builder.editing import find_ops
 from emitters.values.builder.marks import NANOKERNEL
 from fusion.toolchain.codegen import Effort
 from fusion.toolchain.lowering import COLD, INLINE, verify

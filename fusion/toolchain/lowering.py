@@ -8,7 +8,6 @@ from mlir import ir
 from mlir.passmanager import PassManager
 
 from emitters.cpu.passes.async_dma import form_async_dma
-from emitters.cpu.passes.editing import find_ops
 from emitters.cpu.passes.fork_join import form_fork_join
 from emitters.cpu.passes.lower_dma import lower_dma, lower_poisoned_dma
 from emitters.cpu.passes.lower_nanokernels import lower_nanokernels
@@ -20,6 +19,7 @@ from emitters.cpu.passes.spread_prefetches import spread_prefetches
 from emitters.cpu.passes.vectorize_brgemms import vectorize_brgemms
 from emitters.cpu.passes.virtual_threads import form_virtual_threads
 from emitters.ir.target import Config, Target
+from emitters.values.builder.editing import find_ops
 from fusion.targets import is_x86
 from fusion.toolchain.llvm_api import MESSAGE_LIMIT, handle, run_mlir
 from hlo.errors import FusionError

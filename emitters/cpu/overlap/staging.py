@@ -12,12 +12,12 @@ from dataclasses import dataclass
 
 from mlir import ir
 
-from emitters.cpu.passes.views import prefetch_tile, reinterpreted, subview
 from emitters.ir.target import CACHE_LINE
 from emitters.ir.windows import SLACK, Extent, Transfers, Window, tile_number
 from emitters.values.buffer import Buffer
 from emitters.values.builder import Value, marks
 from emitters.values.builder.memory import Memory, memref_type
+from emitters.values.builder.views import prefetch_tile, reinterpreted, subview
 from emitters.values.kernel import KernelBuilder
 from hlo.ir import Instruction
 from hlo.shape import Shape

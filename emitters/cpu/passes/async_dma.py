@@ -13,9 +13,9 @@ from collections.abc import Mapping, Sequence
 
 from mlir import ir
 
-from emitters.cpu.passes.editing import Cursor, body_of, find_ops
 from emitters.cpu.passes.ping_pong import COMPUTE, PREFETCH, WRITE_BACK, anchor_of
-from emitters.cpu.passes.views import base_of, sizes_of, strides_of
+from emitters.values.builder.editing import Cursor, body_of, find_ops
+from emitters.values.builder.views import base_of, sizes_of, strides_of
 
 
 def form_async_dma(module: ir.Module) -> None:

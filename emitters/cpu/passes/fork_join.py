@@ -12,8 +12,8 @@ from __future__ import annotations
 
 from mlir import ir
 
-from emitters.cpu.passes.editing import Cursor, body_of, find_ops
 from emitters.cpu.passes.virtual_threads import THREADS
+from emitters.values.builder.editing import Cursor, body_of, find_ops
 
 
 def form_fork_join(module: ir.Module) -> None:

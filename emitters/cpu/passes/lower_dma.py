@@ -15,11 +15,11 @@ from dataclasses import dataclass
 
 from mlir import ir
 
-from emitters.cpu.passes.editing import Cursor, body_of, defining_op, find_ops
 from emitters.cpu.passes.ping_pong import COMPUTE, anchor_of
-from emitters.cpu.passes.views import VIEWS, base_of, flattened, offset_of, prefetch_tile, strides_of
 from emitters.ir.target import Config
 from emitters.values.builder import marks
+from emitters.values.builder.editing import Cursor, body_of, defining_op, find_ops
+from emitters.values.builder.views import VIEWS, base_of, flattened, offset_of, prefetch_tile, strides_of
 from hlo.errors import FusionError
 
 _SOURCE, _TARGET, _ROWS, _RUN = range(4)  # the fields of a tag's record; the first two are offsets

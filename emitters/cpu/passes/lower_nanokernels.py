@@ -11,13 +11,13 @@ from itertools import chain, islice
 
 from mlir import ir
 
-from emitters.cpu.passes.editing import body_of, defining_op, dimensions_of, find_ops, is_constant
 from emitters.cpu.passes.registers import Registers, Tiles, Window
 from emitters.cpu.passes.vectorize_brgemms import ADDS, CASTS, nanokernels, require
-from emitters.cpu.passes.views import strided_layout
 from emitters.heroes.nanokernel import isa
 from emitters.ir.target import Config
 from emitters.values.builder import INDEX, Builder, Value
+from emitters.values.builder.editing import body_of, defining_op, dimensions_of, find_ops, is_constant
+from emitters.values.builder.views import strided_layout
 from hlo import dtypes
 from hlo.dtypes import DType
 

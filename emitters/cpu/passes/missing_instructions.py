@@ -9,9 +9,9 @@ from collections.abc import Callable
 
 from mlir import ir
 
-from emitters.cpu.passes.editing import Cursor, find_ops
 from emitters.ir.target import Config
 from emitters.values.builder import Builder, Value
+from emitters.values.builder.editing import Cursor, find_ops
 from emitters.values.elemental.bits import format_of, with_sign
 from emitters.values.elemental.polynomial import two_sum
 from hlo.dtypes import F32, F64, S64

@@ -22,9 +22,9 @@ from dataclasses import dataclass
 
 from mlir import ir
 
-from emitters.cpu.passes.editing import Cursor, body_of, find_ops
-from emitters.cpu.passes.views import VIEWS, base_of
+from emitters.values.builder.editing import Cursor, body_of, find_ops
 from emitters.values.builder.marks import TILE_LOOP
+from emitters.values.builder.views import VIEWS, base_of
 
 ANCHOR = "fusion.anchor"
 PREFETCH, COMPUTE, WRITE_BACK = "prefetch", "compute", "write_back"

@@ -9,9 +9,9 @@ from __future__ import annotations
 
 from mlir import ir
 
-from emitters.cpu.passes.editing import Cursor, body_of, constant_value, find_ops, i64
 from emitters.cpu.passes.virtual_threads import THREADS
 from emitters.ir.target import CACHE_LINE
+from emitters.values.builder.editing import Cursor, body_of, constant_value, find_ops, i64
 from hlo.errors import FusionError
 
 # `void (ptr task, ptr table, i64 count, i64 threads)`. For each n below `count` it runs

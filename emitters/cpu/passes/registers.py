@@ -11,10 +11,10 @@ from itertools import product
 from mlir import ir
 
 from emitters.cpu.passes.vectorize_brgemms import require
-from emitters.cpu.passes.views import reinterpreted
 from emitters.heroes.nanokernel import isa
 from emitters.values import elemental
 from emitters.values.builder import INDEX, Builder, Value
+from emitters.values.builder.views import reinterpreted
 from hlo.dtypes import BF16, F32, S32, S64, U32, DType
 
 _UNPACK_LANES = 8  # of 16 bits: x86 interleaves within each 128 bits

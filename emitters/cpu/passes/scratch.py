@@ -7,7 +7,7 @@ from collections import Counter
 
 from mlir import ir
 
-from emitters.cpu.passes.editing import body_of, enclosing_function, find_ops
+from emitters.values.builder.editing import body_of, enclosing_function, find_ops
 from hlo.errors import FusionError
 
 # Every kernel runs on a stack of the runtime's, which is this long. It is address space only: the scratch of a built-in

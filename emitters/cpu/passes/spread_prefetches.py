@@ -12,10 +12,10 @@ from dataclasses import dataclass
 
 from mlir import ir
 
-from emitters.cpu.passes.editing import Cursor, body_of, constant_value, defining_op, find_ops, is_constant
-from emitters.cpu.passes.views import strides_of
 from emitters.ir.target import CACHE_LINE, Config
 from emitters.values.builder import marks
+from emitters.values.builder.editing import Cursor, body_of, constant_value, defining_op, find_ops, is_constant
+from emitters.values.builder.views import strides_of
 
 _LEAST_SHARE = 1 / 16  # a loop with less of the work is left alone
 _MOST_LINES = 16  # of one tile in one iteration; the rest is then left to the hardware

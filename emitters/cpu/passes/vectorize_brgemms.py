@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterator, Sequence
 
 from mlir import ir
 
-from emitters.cpu.passes.editing import Cursor, body_of, defining_op, dimensions_of, find_ops, is_constant
-from emitters.cpu.passes.views import DYNAMIC, sizes_of
+from emitters.values.builder.editing import Cursor, body_of, defining_op, dimensions_of, find_ops, is_constant
 from emitters.values.builder.marks import NANOKERNEL
+from emitters.values.builder.views import DYNAMIC, sizes_of
 from hlo.errors import UnsupportedError
 
 CASTS = ("arith.bitcast", "arith.extf", "arith.extsi", "arith.extui")

@@ -8,9 +8,9 @@ from __future__ import annotations
 
 from mlir import ir
 
-from emitters.cpu.passes.editing import Cursor, constant_value, find_ops, i64
 from emitters.ir.target import Config
 from emitters.model.threads import Distribution, distribute
+from emitters.values.builder.editing import Cursor, constant_value, find_ops, i64
 from emitters.values.builder.marks import UNEVEN, WORK_GROUPS
 
 # On an `scf.forall`, and then on its `async.create_group`: how many real threads may run it, as an i64.

@@ -19,12 +19,12 @@ from typing import NamedTuple
 
 from mlir import ir
 
-from emitters.cpu.passes.views import DYNAMIC, reinterpreted
 from emitters.heroes.nanokernel.isa import TILE_ROWS, Block
 from emitters.ir.target import Config
 from emitters.values.builder import INDEX, Builder, Value
 from emitters.values.builder.marks import NANOKERNEL
 from emitters.values.builder.memory import Memory, memref_type
+from emitters.values.builder.views import DYNAMIC, reinterpreted
 from hlo.dtypes import BF16, F16, PRED, DType
 
 _ANY_SIZE = 1 << 40  # a bare pointer needs a static type, and the function serves buffers of every size

@@ -8,7 +8,7 @@ from unittest import mock
 
 from mlir import ir
 
-from emitters.cpu.passes.editing import find_ops
+from emitters.values.builder.editing import find_ops
 from fusion.toolchain import lowering, pipeline
 from tests.emitters.nanokernel.cases import check, config_for
 

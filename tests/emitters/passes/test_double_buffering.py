@@ -7,12 +7,12 @@ import pytest
 from mlir import ir
 
 from emitters.cpu.passes.async_dma import form_async_dma
-from emitters.cpu.passes.editing import find_ops
 from emitters.cpu.passes.lower_dma import lower_dma, lower_poisoned_dma
 from emitters.cpu.passes.ping_pong import form_ping_pong
 from emitters.cpu.passes.spread_prefetches import spread_prefetches
 from emitters.ir.target import Config
 from emitters.values.builder import new_context
+from emitters.values.builder.editing import find_ops
 from fusion.native.loading import compile_modules
 from fusion.targets import resolve_target
 from fusion.toolchain import lowering

@@ -8,8 +8,8 @@ from typing import TypeAlias
 
 from mlir import ir
 
-from emitters.cpu.passes.editing import Cursor, defining_op
 from emitters.values.builder import Builder
+from emitters.values.builder.editing import Cursor, defining_op
 from emitters.values.builder.marks import TILE
 from hlo.errors import FusionError, UnsupportedError
 
