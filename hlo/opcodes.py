@@ -126,6 +126,11 @@ _define("dft", "hero", None, "dimension result_dimension inverse divisor", "f")
 _define("cholesky", "hero", None, "lower", "fc")
 _define("potrf", "hero", None, "lower", "fc")  # as in LAPACK: gives the factor beside the other triangle, and info
 _define("getrf", "hero", None, "", "fc")  # as in LAPACK: gives both factors in one matrix, the pivots and info
+# Small real matrices, with the batch as the last dimension. Info is 1 for one that is not finite.
+_define("syevj", "hero", 1, "", "f")  # of the lower triangle: ascending eigenvalues, their vectors as columns, and info
+_define("gesvj", "hero", 1, "", "f")  # of a tall matrix: descending singular values, V, a multiple of A V, and info
+_define("geqrf", "hero", 1, "", "f")  # as in LAPACK: R above the reflections' vectors, and their factors
+_define("orgqr", "hero", 2, "", "f")  # as in LAPACK: Q from those two
 _define("triangular_solve", "hero", None, "left_side lower unit_diagonal transpose_a", "fc")
 
 _define("get_tuple_element", "control", 1, "index")

@@ -110,6 +110,18 @@ def _operands(x: Instruction) -> Sequence[Shape]:
     return _of(x.operands)
 
 
+@_rule("syevj gesvj geqrf orgqr")
+def _decomposition(x: Instruction) -> Sequence[Shape]:
+    a = x.operands[0].shape
+    require(a.rank == 3, "its operand must be [rows, columns, batch]")
+    rows, columns, count = a.dims
+    values, vectors = a.with_dims((min(rows, columns), count)), a.with_dims((columns, columns, count))
+    require(rows >= columns or x.opcode == "geqrf", "its matrices must not be wide")
+    info = Shape(S32, (count,))
+    results = {"syevj": [values, a, info], "gesvj": [values, vectors, a, info], "geqrf": [a, values], "orgqr": [a]}
+    return results[x.opcode]
+
+
 @_rule("draw")
 def _draw(_: Instruction) -> Shape:
     return Shape(dtypes.U64)

@@ -10,6 +10,7 @@ from emitters.cpu.nest.schedule import plan_nest
 from emitters.cpu.overlap.schedule import overlapped_nest
 from emitters.heroes import (
     concatenate,
+    decompose,
     draw,
     dynamic_update_slice,
     fft,
@@ -31,7 +32,7 @@ from emitters.values.kernel import KernelBuilder
 from emitters.values.site import Site
 from hlo.ir import Instruction
 
-_HEROES = (nanokernel, tiled, concatenate, dynamic_update_slice, loop, scatter, sort, linalg, fft, draw)
+_HEROES = (nanokernel, tiled, concatenate, dynamic_update_slice, loop, scatter, sort, linalg, decompose, fft, draw)
 
 
 class CpuBackend(Backend):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from enum import Enum
 
-from emitters.heroes import linalg, nanokernel, scatter
+from emitters.heroes import decompose, linalg, nanokernel, scatter
 from emitters.heroes.solo import is_cheap
 from hlo.ir import Instruction
 
@@ -35,7 +35,10 @@ def updated_operands(op: Instruction) -> tuple[Instruction, ...]:
 def operand_use(op: Instruction, number: int) -> OperandUse:
     if op.opcode in ("sort", *linalg.OPCODES) and not is_cheap(op.operands[number]):  # read again, or by elements
         return OperandUse.STORED
-    if op.opcode == "dft":  # a loop of their own streams better, and equal transforms then share one kernel
+    if op.opcode in (
+        "dft",
+        *decompose.OPCODES,
+    ):  # a loop of their own streams better, and equal ops then share one kernel
         return OperandUse.STORED
     if nanokernel.claims(op) and nanokernel.stores_operand(op, number):
         return OperandUse.STORED

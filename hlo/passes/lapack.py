@@ -5,8 +5,9 @@ from __future__ import annotations
 import re
 from typing import Any
 
-from hlo.dtypes import C64, C128, F32, F64, S32
+from hlo.dtypes import C64, C128, F32, F64, S32, DType
 from hlo.ir import Computation, Instruction
+from hlo.passes.expand import decompositions
 from hlo.passes.expand.array import Array
 from hlo.passes.rewrite import rewrite_opcodes
 from hlo.shape import Shape
@@ -15,7 +16,7 @@ LARGEST_ORDER = 128  # at this size our kernels are still 1.6 to 2.9 times as fa
 
 CUDA_TARGETS = ("cusolver_potrf_ffi", "cusolver_getrf_ffi", "cu_lu_pivots_to_permutation")
 
-_TARGET = re.compile(r"(?:lapack_([sdcz])|cusolver_)(potrf|getrf|trsm)_ffi")
+_TARGET = re.compile(r"(?:lapack_([sdcz])|cusolver_)(potrf|getrf|trsm|syevd|gesdd|geqrf|orgqr)_ffi")
 _TYPES = {"s": F32, "d": F64, "c": C64, "z": C128}
 _LOWER = {ord("L"): True, ord("U"): False}
 _LEFT = {ord("L"): True, ord("R"): False}
@@ -28,7 +29,7 @@ def generate_small_lapack(computation: Computation) -> Computation:
     return rewrite_opcodes(computation, ("custom_call",), _generated)
 
 
-def _generated(call: Instruction) -> Instruction | None:
+def _generated(call: Instruction) -> Instruction | list[Instruction] | None:
     if call["has_side_effect"] or not call.operands:
         return None
     if call["target"] == "cu_lu_pivots_to_permutation":
@@ -37,6 +38,8 @@ def _generated(call: Instruction) -> Instruction | None:
         return None
     dtype, routine, config = _TYPES.get(match[1], call.operands[0].dtype), match[2], dict(call["config"])
     operands = [Shape(operand.dtype, operand.dims) for operand in call.operands]
+    if routine in decompositions.ROUTINES:
+        return decompositions.decomposed(routine, call, config) if _is_plain(call, dtype, config) else None
     if len(operands) != (2 if routine == "trsm" else 1):
         return None
     if any(shape.dtype is not dtype or shape.rank < 2 or not shape.size for shape in operands):
@@ -95,6 +98,17 @@ def as_lapack_call(op: Instruction) -> Instruction:
     return Instruction(
         "custom_call", op.shapes, op.operands, attributes | {"has_side_effect": False}, op.name, op.source
     )
+
+
+def _is_plain(call: Instruction, dtype: DType, config: dict[str, Any]) -> bool:
+    """Whether a call takes real matrices, and it and its results are laid out as for LAPACK."""
+    if dtype.is_complex or not call.operands or any(x.dtype is not dtype or not x.shape.size for x in call.operands):
+        return False
+    rank, batch = call.operands[0].shape.rank, call.operands[0].dims[:-2]
+    shapes = [*(operand.shape for operand in call.operands), *call.shapes]
+    given = [tuple(layout) for key in ("operand_layouts", "result_layouts") for layout in config.get(key, ())]
+    batched = rank >= 2 and all(shape.dims[: rank - 2] == batch for shape in shapes)
+    return batched and given == [_lapack_layout(shape, shape.rank == rank) for shape in shapes]
 
 
 def _lapack_layout(shape: Shape, is_matrix: bool) -> tuple[int, ...]:

@@ -33,7 +33,7 @@ def test_lapack_in_a_scan_keeps_the_loop_and_the_transposes(same_as_stock):
         return jax.lax.scan(step, a, None, 3), jnp.linalg.qr(z)
 
     rng = np.random.default_rng(0)
-    a, z = rng.random((2, 5, 3), np.float32), (rng.random((3, 4)) + 1j * X).astype(np.complex64)
+    a, z = rng.random((1, 14, 3), np.float32), (rng.random((3, 4)) + 1j * X).astype(np.complex64)
     assert targets(same_as_stock(function, a, z, tolerance=1e-4)) == ["hlo_fusion"]
 
 
