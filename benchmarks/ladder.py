@@ -32,11 +32,12 @@ from emitters.ir.target import Overlap, Tuning
 from fusion.backends import backend_for
 from fusion.cli.arrays import random_arrays
 from fusion.cli.ladder import ladder_table
-from fusion.compiler import Planned, load, plan
+from fusion.compiler import load, plan
 from fusion.measuring import plots
 from fusion.measuring.ladder import climb, draw_ladder
 from fusion.measuring.timing import BoundCall, best_seconds
 from fusion.options import Options
+from fusion.planning.planned import Planned
 from fusion.planning.planner import plan_module
 from fusion.runtime.executable import Executable
 from hlo.dtypes import F32
@@ -69,7 +70,7 @@ def many_live_values(x: jax.Array) -> Any:
 
 def time_tunings(module: Module, tunings: Sequence[Tuning], options: Options, seconds: float) -> list[float]:
     backends = [backend_for(options.config()).tuned(tuning) for tuning in tunings]
-    executables = [load(Planned.of(module, plan_module(optimize(module), b), b.config), options) for b in backends]
+    executables = [load(Planned.of(module, plan_module(optimize(module), b), b), options) for b in backends]
     first = BoundCall(executables[0], draw(executables[0]))
     return best_seconds([first.with_executable(executable) for executable in executables], seconds)
 

@@ -14,7 +14,7 @@ import platformdirs
 from emitters.ir.target import Config, Variant
 from fusion.machine import usable_cpus
 from fusion.targets import TARGET_NAMES, resolve_target
-from fusion.tuning.records import load_records
+from fusion.tuning_records import load_records
 from hlo.errors import FusionError
 
 MAX_THREADS = 256

@@ -81,7 +81,7 @@ _BEYOND = {"avx2": ("avx512", "avx10", "amx"), "avx512": ("amx",), "amx": (), "n
 def resolve_target(name: str = "host", arch: str | None = None) -> Target:
     """The chip `arch` within a target. The default is the one present, or else the oldest supported."""
     if name in GPU_TARGET_NAMES:
-        from fusion.gpu.devices import resolve_gpu
+        from fusion.devices.chips import resolve_gpu
 
         return resolve_gpu(name, arch)
     if name not in TARGET_NAMES:

@@ -5,8 +5,8 @@ import math
 import pytest
 
 from fusion.backends import backend_for
-from fusion.compiler import Planned
 from fusion.options import Options
+from fusion.planning.planned import Planned
 from fusion.planning.planner import plan_module
 from hlo import ops
 from hlo.dtypes import F32, PRED
@@ -63,7 +63,10 @@ def test_unrolling_does_not_multiply_a_store_that_goes_lane_by_lane():
     numbers |= {"window_dilations": (1, 1), "padding": ((1, 1), (0, 0)), "body": body("s8[] s8[]", "add")}
     sums = op("reduce_window", "s8[624,7]", given("s8[312,7]"), constant("s8[]", 0), **numbers)
     module, config = Module("main", computation_of([sums])[0]), Setup(vector_bytes=64).config()
-    assert Planned.of(module, plan_module(module, backend_for(config)), config).kernel_text(0).count("\n") < 10_000
+    assert (
+        Planned.of(module, plan_module(module, backend := backend_for(config)), backend).kernel_text(0).count("\n")
+        < 10_000
+    )
 
 
 def test_shuffles_of_computed_vectors_of_odd_length():
@@ -96,7 +99,9 @@ def test_a_long_run_of_bytes_at_an_edge_takes_no_branch_for_each_lane():
     numbers |= {"padding": ((16, 16),), "body": body("pred[] pred[]", "and")}
     windows = op("reduce_window", "pred[683]", given("pred[2048]"), constant("pred[]", True), **numbers)
     module, config = Module("main", computation_of([windows])[0]), Options(target="avx2").config()
-    assert "maskedload" not in Planned.of(module, plan_module(module, backend_for(config)), config).kernel_text(0)
+    assert "maskedload" not in Planned.of(
+        module, plan_module(module, backend := backend_for(config)), backend
+    ).kernel_text(0)
     check([windows], Setup())
 
 
@@ -121,7 +126,7 @@ def test_a_scalar_product_folds_a_block_of_sums_at_once(rows, columns, block):
     numbers = {"lhs_batch": (), "rhs_batch": (), "lhs_contracting": (1,), "rhs_contracting": (0,)}
     product = op("dot", f"f32[{rows},{columns}]", given(f"f32[{rows},40]"), given(f"f32[40,{columns}]"), **numbers)
     module, config = Module("main", computation_of([product])[0]), Options(variant="scalar").config()
-    planned = Planned.of(module, plan_module(module, backend_for(config)), config)
+    planned = Planned.of(module, plan_module(module, backend := backend_for(config)), backend)
     assert math.prod(planned.kernels[0].plan.work.tile) == block * 40
     assert "vector<" not in planned.kernel_text(0)
     check([product], Setup(variant="scalar"))

@@ -5,10 +5,10 @@ from __future__ import annotations
 import importlib
 
 from emitters.ir.target import Config
-from fusion.planning.backend import PlanningBackend
+from fusion.backends.base import CompilingBackend
 
 
-def backend_for(config: Config) -> PlanningBackend:
+def backend_for(config: Config) -> CompilingBackend:
     """Only the backend in use is imported."""
-    backend: PlanningBackend = importlib.import_module(f"{__name__}.{config.target.backend}").BACKEND(config)
+    backend: CompilingBackend = importlib.import_module(f"{__name__}.{config.target.backend}").BACKEND(config)
     return backend

@@ -1,8 +1,14 @@
-"""The planner's choices for a GPU, where the groups of one kernel cannot wait for each other."""
+"""The GPU backends: their rewrites, and how a planned module becomes code for a device.
+
+The rewrites are for a machine where the groups of one kernel cannot wait for each other."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from mlir import ir
 
 from emitters.gpu.backend import GpuBackend
 from emitters.gpu.linalg import workspace_bytes
@@ -11,10 +17,23 @@ from emitters.gpu.target import gpu_of
 from emitters.heroes.scatter import Axes
 from emitters.ir.reductions import fold_length
 from emitters.values.monoid import Monoid
+from fusion.backends.base import CompilingBackend, Stage
+from fusion.gpu import exits
+from fusion.gpu.cuda import dlpack
+from fusion.gpu.cuda.executable import CudaExecutable
+from fusion.gpu.executable import DescribedExecutable, build_for_gpu
+from fusion.gpu.resources import kernel_resources
+from fusion.options import Options
 from fusion.planning import scans
-from fusion.planning.backend import PlanningBackend
 from fusion.planning.blocked_solvers import in_blocks
+from fusion.planning.counts import kernel_cost
+from fusion.planning.kernels import SharedKernel
+from fusion.planning.planned import Planned
 from fusion.planning.prepare import in_parts, in_short_chains, own_fills
+from fusion.runtime.artifact import Artifact
+from fusion.runtime.executable import Executable
+from fusion.stopwatch import Stopwatch
+from fusion.toolchain import verified_text
 from hlo import ops
 from hlo.dtypes import S32
 from hlo.errors import UnsupportedError
@@ -33,7 +52,10 @@ _LEAST_COLUMNS = 32  # fewer than a group of a column reduction takes are folded
 _LARGEST_BLOCK = 64  # of a factorisation or a solve: products do the rest, on more than one group
 
 
-class Gpu(GpuBackend, PlanningBackend):
+_LAUNCH_SECONDS, _BYTES_A_SECOND, _FLOPS = 2e-6, 2e12, 5e13  # round figures for a data-centre card
+
+
+class Gpu(GpuBackend, CompilingBackend):
     relays_records = False
 
     def prepare(self, computation: Computation) -> Computation:
@@ -63,6 +85,36 @@ class Gpu(GpuBackend, PlanningBackend):
 
     def prepare_formed(self, body: Computation) -> Computation:
         return self.prepare(body)
+
+    def text_of(self, kernels: Sequence[ir.Module]) -> str:
+        return verified_text(kernels)
+
+    def generate(self, planned: Planned, options: Options, stopwatch: Stopwatch) -> Artifact:
+        with stopwatch.phase("lower"):
+            return build_for_gpu(planned)
+
+    def load(self, artifact: Artifact, options: Options, kernel_text: Callable[[int], str]) -> Executable:
+        return (CudaExecutable if options.target == "cuda" else DescribedExecutable)(artifact, options, kernel_text)
+
+    def stages(self, planned: Planned, kernel: SharedKernel | None, wanted: str, profile: bool) -> Iterator[Stage]:
+        return exits.stages(planned.alone(kernel) if kernel else planned, wanted)
+
+    def kernel_stages(self, planned: Planned, kernel: SharedKernel) -> Iterator[Stage]:
+        alone = planned.alone(kernel)
+        yield "mlir", alone.kernel_text(0)
+        for name in ("outlined", "llvm", "ptx", "amdgcn"):
+            yield from (stage for stage in exits.stages(alone, name) if stage[0] == name)
+
+    def predicted_seconds(self, kernel: SharedKernel) -> float:
+        cost = kernel_cost(kernel.plan)
+        return _LAUNCH_SECONDS + max(cost.bytes / _BYTES_A_SECOND, cost.flops / _FLOPS)
+
+    def notes(self, planned: Planned) -> Mapping[str, Mapping[str, Any]]:
+        return {symbol: {"gpu": own._asdict()} for symbol, own in kernel_resources(planned).items()}
+
+    def argument_shape(self, number: int, argument: Any) -> Shape:
+        on_cards = self.config.target.name == "cuda"
+        return dlpack.argument_shape(number, argument) if on_cards else super().argument_shape(number, argument)
 
 
 BACKEND = Gpu

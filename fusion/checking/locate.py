@@ -11,10 +11,11 @@ import numpy as np
 from emitters.ir.fusion import Fusion
 from fusion.checking.referee import Referee
 from fusion.checking.reference import Xla
-from fusion.compiler import Planned, load
+from fusion.compiler import load
 from fusion.options import Options
 from fusion.planning.kernels import SharedKernel
 from fusion.planning.origins import origins
+from fusion.planning.planned import Planned
 from fusion.planning.steps import Block, Launch, View
 from fusion.runtime.arrays import logical_view
 from hlo.errors import UnsupportedError

@@ -18,17 +18,18 @@ from fusion.cli.ladder import run_ladder
 from fusion.cli.limits import try_once
 from fusion.cli.output import write_output
 from fusion.cli.source import add_source_arguments, find_kernel, options_from
-from fusion.compiler import Planned, load, plan, refuse_foreign
+from fusion.compiler import load, plan, refuse_foreign
 from fusion.explaining.page import report_page
 from fusion.explaining.report import module_report
 from fusion.measuring import plots
 from fusion.measuring.benchmark import Benchmark, KernelResult, size_text
-from fusion.measuring.costs import kernel_cost
 from fusion.measuring.roofline import Roofline
 from fusion.measuring.timing import best_seconds, kernel_timings
 from fusion.measuring.trace import trace_json
 from fusion.options import Options
+from fusion.planning.counts import kernel_cost
 from fusion.planning.origins import origins
+from fusion.planning.planned import Planned
 from fusion.wording import counted, microseconds, printable, table
 from hlo.errors import FusionError, UnsupportedError
 from hlo.ir import Computation

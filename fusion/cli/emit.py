@@ -5,17 +5,15 @@ from __future__ import annotations
 import argparse
 from collections.abc import Iterator
 
-from mlir import ir
-
-from emitters.values.builder.core import new_context
-from fusion import toolchain
+from fusion.backends import backend_for
 from fusion.checking.export import to_hlo
 from fusion.checking.rewrites import with_signature
 from fusion.cli.output import STANDARD_STREAM, write_output
 from fusion.cli.source import add_source_arguments, find_kernel, module_from, options_from, source_from
-from fusion.compiler import Planned, plan
+from fusion.compiler import plan
 from fusion.options import Options
 from fusion.planning.kernels import SharedKernel
+from fusion.toolchain.pipeline import LLVM_STAGES
 from fusion.wording import printable
 from hlo.errors import FusionError
 from hlo.ir import Module
@@ -28,7 +26,6 @@ _STAGE_HELP = (
     "default), emitted (with the driver), llvm, asm, object, or the name of a pass. For a GPU: ptx, amdgcn or spirv, "
     "and launch (their description). `list` names them all"
 )
-_AFTER_MLIR = ("llvm-unoptimized", "llvm", "asm", "object")
 _RUNNABLE = ("object", "ptx", "spirv")
 
 
@@ -67,7 +64,7 @@ def _stages(
     if not kernel_name:
         yield "imported", print_module(module) if wanted == "imported" else ""
         optimized = module
-        if wanted not in ("fusions", "program", "mlir", *_AFTER_MLIR):
+        if wanted not in ("fusions", "program", "mlir", *LLVM_STAGES):
             for name, optimized in pipeline.stages(module, options.strict_ieee):
                 yield name, print_module(optimized) if wanted.split(".")[0] == name else ""
             optimized = optimized.map(lambda entry: with_signature(entry, module.entry))
@@ -82,13 +79,7 @@ def _stages(
         yield "program", str(planned.program)
     numbers = map(planned.kernels.index, kernels)
     yield "mlir", planned.kernel_text(*numbers) if wanted == "mlir" else ""
-    if planned.config.target.backend == "gpu":
-        from fusion.gpu import exits
-
-        yield from exits.stages(planned.alone(kernels[0]) if kernel_name else planned, wanted)
-        return
-    modules = _modules(planned, kernels[0] if kernel_name else None, options)
-    yield from toolchain.stages(modules, planned.config, with_mlir=wanted not in _AFTER_MLIR)
+    yield from backend_for(planned.config).stages(planned, kernels[0] if kernel_name else None, wanted, options.profile)
 
 
 def _fusion_text(kernel: SharedKernel) -> str:
@@ -98,8 +89,3 @@ def _fusion_text(kernel: SharedKernel) -> str:
 
 def _alone(kernel: SharedKernel) -> Module:
     return Module(kernel.name, kernel.plan.fusion.as_computation())
-
-
-def _modules(planned: Planned, kernel: SharedKernel | None, options: Options) -> list[ir.Module]:
-    with new_context(), ir.Location.unknown():
-        return [planned.emit_kernel(kernel)] if kernel else list(planned.emit(options.profile))

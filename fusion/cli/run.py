@@ -17,8 +17,9 @@ from fusion.cli.inputs import add_input_arguments, arguments_for, given_arrays, 
 from fusion.cli.limits import check_memory, within
 from fusion.cli.output import FAILED_CHECK, STANDARD_STREAM, write_output
 from fusion.cli.source import add_source_arguments, find_kernel, options_from
-from fusion.compiler import Planned, compile_module, load, plan
+from fusion.compiler import compile_module, load, plan
 from fusion.options import Options
+from fusion.planning.planned import Planned
 from fusion.runtime.arrays import as_array, shape_of
 from fusion.runtime.executable import Executable
 from fusion.wording import counted, printable

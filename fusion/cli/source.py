@@ -11,9 +11,9 @@ from dataclasses import fields
 from pathlib import Path
 
 from fusion.cli.output import STANDARD_STREAM
-from fusion.compiler import Planned
 from fusion.options import Options
 from fusion.planning.kernels import SharedKernel
+from fusion.planning.planned import Planned
 from hlo import dtypes
 from hlo.errors import FusionError
 from hlo.ir import Module

@@ -14,12 +14,13 @@ from fusion.cli.inputs import add_input_arguments, given_arrays, specialized_mod
 from fusion.cli.limits import check_memory, try_once
 from fusion.cli.output import FAILED_CHECK
 from fusion.cli.source import add_source_arguments, find_kernel, options_from
-from fusion.compiler import Planned, load, plan, refuse_foreign
+from fusion.compiler import load, plan, refuse_foreign
 from fusion.measuring.timing import kernel_timings
 from fusion.options import Options
 from fusion.planning.kernels import SharedKernel
-from fusion.tuning.records import records_folder, tuning_fields
+from fusion.planning.planned import Planned
 from fusion.tuning.search import KernelSearch, Outcome
+from fusion.tuning_records import records_folder, tuning_fields
 from fusion.wording import printable
 from hlo.errors import FusionError
 

@@ -9,15 +9,12 @@ from collections.abc import Iterator, Sequence
 from importlib import resources
 from typing import Any
 
-from mlir import ir
-
-from emitters.values.builder.core import new_context
-from fusion import toolchain
-from fusion.compiler import Planned
+from fusion.backends import backend_for
 from fusion.explaining.graphs import fusion_graph, module_graph
 from fusion.explaining.report import Report, array_names, reads
 from fusion.explaining.text import opaque_rows, sections
 from fusion.planning.kernels import SharedKernel
+from fusion.planning.planned import Planned
 from hlo.errors import FusionError
 from hlo.ir import Instruction
 from hlo.printer import print_computation
@@ -90,26 +87,12 @@ def _stages(planned: Planned, kernel: SharedKernel, lowered: bool) -> Iterator[t
         return
     previous = None
     try:
-        for name, text in _lowered(planned, kernel):
+        for name, text in backend_for(planned.config).kernel_stages(planned, kernel):
             if isinstance(text, str):
                 yield name, None if text == previous else text
                 previous = text
     except FusionError as error:
         yield "error", str(error)
-
-
-def _lowered(planned: Planned, kernel: SharedKernel) -> Iterator[tuple[str, str | bytes]]:
-    if planned.config.target.backend == "gpu":
-        from fusion.gpu import exits
-
-        alone = planned.alone(kernel)
-        yield "mlir", alone.kernel_text(0)
-        for name in ("outlined", "llvm", "ptx", "amdgcn"):
-            yield from (stage for stage in exits.stages(alone, name) if stage[0] == name)
-    else:
-        with new_context(), ir.Location.unknown():
-            module = planned.emit_kernel(kernel)
-        yield from toolchain.stages([module], planned.config)
 
 
 def _touches(kernel: SharedKernel) -> dict[str, Any]:

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 from emitters.ir.fusion import Fusion
 from emitters.ir.target import Config
-from fusion.compiler import Planned
-from fusion.measuring.costs import kernel_cost
-from fusion.measuring.prediction import predicted_seconds
+from fusion.backends import backend_for
+from fusion.planning.counts import kernel_cost
 from fusion.planning.kernels import SharedKernel
 from fusion.planning.origins import Origin, origins, working_ops
+from fusion.planning.planned import Planned
 from hlo.errors import UnsupportedError
 from hlo.ir import Instruction
 from hlo.provenance import Attribution, Source
@@ -33,18 +33,14 @@ def module_report(planned: Planned, kernels: Sequence[SharedKernel], detailed: b
     reports = [_overview(kernel, config, found) for kernel in kernels]
     if detailed:
         reports = [_detailed(report, kernel) for report, kernel in zip(reports, kernels, strict=True)]
-    if config.target.backend == "gpu" and detailed:
-        from fusion.gpu.resources import kernel_resources
-
-        resources = kernel_resources(planned)
-        for report, kernel in zip(reports, kernels, strict=True):
-            report["gpu"] = resources[kernel.symbol]._asdict()
+        notes = backend_for(config).notes(planned)
+        reports = [report | dict(notes.get(k.symbol, {})) for report, k in zip(reports, kernels, strict=True)]
     sites = [(site, found[site]) for site in found if isinstance(site, Instruction)]
     return {
         "module": planned.module.name,
         "target": config.target.name,
         "cpu": config.target.cpu,
-        "threads": None if config.target.backend == "gpu" else config.threads,
+        "threads": backend_for(config).threads,
         "arena_bytes": planned.program.arena_bytes,
         "foreign_calls": sorted({site["target"] for site, _ in sites}),
         "opaque": [
@@ -72,7 +68,7 @@ def _overview(kernel: SharedKernel, config: Config, found: Mapping[Any, Origin])
         "emitter": kernel.plan.emitter,
         **_where([launch.source for launch in launches]),
         "calls": sum(launch.runs for launch in launches),
-        "predicted_seconds": predicted_seconds(kernel, config),
+        "predicted_seconds": backend_for(config).predicted_seconds(kernel),
         "launches": list(map(_launch, launches)),
         "bytes": {"read": cost.read_bytes, "written": cost.written_bytes, "scratch": kernel.plan.scratch_bytes},
         "flops": cost.flops,

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from emitters.gpu.target import ALIGNMENT
-from fusion.gpu.launcher import FORMAT
+from fusion.devices.launcher import FORMAT
 from fusion.gpu.outlining import Prototype
+from fusion.planning.planned import Planned
 from fusion.planning.program import (
     ARENA_ALIGNMENT,
     Adopt,
@@ -25,9 +26,6 @@ from fusion.planning.program import (
 from hlo.errors import UnsupportedError
 from hlo.ir import Instruction
 from indexing.rounding import round_up
-
-if TYPE_CHECKING:
-    from fusion.compiler import Planned
 
 _ARENA, _CONSTANTS, _TABLE = 0, 1, 2
 

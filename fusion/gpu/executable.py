@@ -7,22 +7,20 @@ import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 
+from fusion.devices.launcher import Device, LaunchError, Runner
 from fusion.gpu.description import launches_of, resident
 from fusion.gpu.exits import DeviceCode, generate
-from fusion.gpu.launcher import Device, LaunchError, Runner
 from fusion.gpu.sequencing import HostCode, compile_driver
+from fusion.planning.planned import Planned
 from fusion.runtime.arrays import allocate, checked_arguments
 from fusion.runtime.artifact import Artifact, KernelSummary
 from fusion.runtime.executable import Executable
 from fusion.runtime.library import ObjectCode
 from hlo.errors import DeviceError, FusionError
-
-if TYPE_CHECKING:
-    from fusion.compiler import Planned
 
 
 @dataclass(frozen=True, repr=False)

@@ -7,19 +7,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from mlir import ir
 
 from emitters.gpu.target import gpu_of
 from emitters.values.builder.core import new_context
-from fusion.gpu import launcher, llvm_exits
+from fusion.devices import launcher
+from fusion.gpu import llvm_exits
 from fusion.gpu.description import describe
 from fusion.gpu.outlining import Prototype, outline
 from fusion.gpu.spirv import write_spirv
-
-if TYPE_CHECKING:
-    from fusion.compiler import Planned
+from fusion.planning.planned import Planned
 
 _EXITS = {"cuda": "ptx", "rocm": "amdgcn", "vulkan": "spirv"}
 

@@ -9,15 +9,13 @@ import shutil
 import subprocess
 import tempfile
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from emitters.gpu.target import GpuTarget, gpu_of
 from fusion.gpu.exits import generate
+from fusion.planning.planned import Planned
 from hlo.errors import FusionError
 from indexing.rounding import round_up
-
-if TYPE_CHECKING:
-    from fusion.compiler import Planned
 
 _REGISTER_GRANULE = 8
 _SCHEDULERS = 4  # each has its own quarter of a multiprocessor's registers

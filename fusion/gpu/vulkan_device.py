@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fusion.gpu.launcher import LaunchError
-from fusion.gpu.vulkan_adapter import bindings, find_adapter, reported
+from fusion.devices.launcher import LaunchError
+from fusion.devices.vulkan_adapter import bindings, find_adapter, reported
 
 _ADDRESSED_BUFFER, _ADDRESSED_MEMORY = 0x20000, 2  # flags of Vulkan 1.2 that the bindings do not name
 _FULL_SUBGROUPS = 2  # VK_PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from fusion.measuring.costs import Cost
+from fusion.planning.counts import Cost
 from hlo.provenance import Attribution
 
 

@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 
 from emitters.model.overlap import predicted_cycles
-from fusion.compiler import Planned, load, plan, refuse_foreign
+from fusion.compiler import load, plan, refuse_foreign
 from fusion.measuring.plots import label
 from fusion.measuring.roofline import Roofline, clock
 from fusion.measuring.timing import BoundCall, best_seconds
 from fusion.options import Options
+from fusion.planning.planned import Planned
 from fusion.planning.program import Call
 from fusion.runtime.executable import Executable
 from hlo.ir import Module

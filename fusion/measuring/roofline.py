@@ -14,10 +14,10 @@ from mlir import ir
 from emitters.values.builder import Builder, Value, new_context
 from emitters.values.builder.memory import Memory, memref_type
 from fusion.compiler import compile_module
-from fusion.measuring.costs import Cost
 from fusion.measuring.timing import best_seconds, kernel_timings
 from fusion.native.loading import compile_modules
 from fusion.options import Options
+from fusion.planning.counts import Cost
 from fusion.runtime.arrays import allocate
 from hlo import ops
 from hlo.dtypes import F32, S32, DType

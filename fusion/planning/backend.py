@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 from abc import abstractmethod
+from collections.abc import Sequence
 from typing import ClassVar
+
+from mlir import ir
 
 from emitters.ir.backend import Backend
 from hlo.ir import Computation
@@ -15,6 +18,10 @@ class PlanningBackend(Backend):
     @abstractmethod
     def prepare(self, computation: Computation) -> Computation:
         """Rewrite a computation into what the emitters do well, before fusions are formed."""
+
+    @abstractmethod
+    def text_of(self, kernels: Sequence[ir.Module]) -> str:
+        """Kernels of the current context as users are shown them. They are consumed."""
 
     def prepare_formed(self, body: Computation) -> Computation:
         """The same for a fusion that arrives formed, which is kept as it is if it can be."""

@@ -6,7 +6,8 @@ import hashlib
 import re
 from dataclasses import dataclass
 
-from fusion.compiler import Planned, refuse_foreign
+from fusion.compiler import refuse_foreign
+from fusion.planning.planned import Planned
 from fusion.standalone.header import FORMAT_VERSION, c_header
 from fusion.standalone.object_file import object_file
 from hlo.errors import FusionError

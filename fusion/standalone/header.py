@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import textwrap
 
-from fusion.compiler import Planned
 from fusion.native.arena import OUT_OF_MEMORY
+from fusion.planning.planned import Planned
 from hlo.dtypes import F32, F64, DType
 
 # It changes whenever the way to call an object file does.

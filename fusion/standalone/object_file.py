@@ -9,11 +9,12 @@ from mlir import ir
 from emitters.cpu.passes.pool_calls import FORK_JOIN
 from emitters.ir.target import Config
 from emitters.values.builder import Value, new_context
-from fusion.compiler import Planned
 from fusion.native.arena import emit_arenas
+from fusion.native.modules import emit_program
 from fusion.native.pointers import PointerBuilder, declare_function, define_global, pointer_type
 from fusion.native.pool import POOL_BYTES, POOL_SYMBOL, emit_pool
 from fusion.native.system import ACQUIRE, RELEASE, WORD, SystemBuilder
+from fusion.planning.planned import Planned
 from fusion.planning.program import ARENA_ALIGNMENT
 from fusion.runtime.abi import MAIN, OUT_OF_MEMORY, ProgramRecord, float_mode, huge_bytes_for
 from fusion.standalone.header import NO_AMX, THREADS_SYMBOL
@@ -31,7 +32,7 @@ def object_file(planned: Planned, symbol: str) -> bytes:
     """It defines `int symbol(void **buffers)` and weak symbols for what all the objects of a program share."""
     config = planned.config
     with new_context(), ir.Location.unknown():
-        modules = [*planned.emit(), _runtime(planned, symbol)]
+        modules = [*emit_program(planned), _runtime(planned, symbol)]
         for module in modules:
             lowering.verify(module, "as emitted")
         batch = Batch([Symbols.of(module) for module in modules])

@@ -12,9 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from fusion.cli.arrays import random_arrays
-from fusion.compiler import Planned, load, plan, refuse_foreign
+from fusion.compiler import load, plan, refuse_foreign
 from fusion.options import Options, check_option_names
 from fusion.planning.kernels import SharedKernel
+from fusion.planning.planned import Planned
 from fusion.targets import check_runnable
 from fusion.testing.promises import broken_promise
 from fusion.testing.stores import StoreRecord, record_stores

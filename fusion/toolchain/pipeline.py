@@ -60,6 +60,9 @@ def compile_objects(
     return ObjectCode(pieces.objects(), tuple(exports), imports)
 
 
+LLVM_STAGES = ("llvm-unoptimized", "llvm", "asm", "object")
+
+
 def stages(modules: Iterable[ir.Module], config: Config, with_mlir: bool = True) -> Iterator[tuple[str, str | bytes]]:
     """Compile modules as one, and give the name and the text of each stage as it is reached. They are consumed.
 
@@ -91,12 +94,12 @@ def stages(modules: Iterable[ir.Module], config: Config, with_mlir: bool = True)
     yield "object", translated.object_file()
 
 
-def scheduled_text(modules: Sequence[ir.Module], config: Config) -> str:
-    """Kernels of the current context once scheduled, while threads and DMA are still ops. They are consumed."""
+def verified_text(modules: Sequence[ir.Module], then: Callable[[ir.Module], object] | None = None) -> str:
+    """Kernels of the current context as one text, after `then` has changed each. They are consumed."""
     for module in modules:
         lowering.verify(module, "as emitted")
-        if config.target.backend == "cpu":
-            lowering.schedule(module, config)
+        if then:
+            then(module)
     return _nested_text([module.operation.clone(ip=False) for module in modules])
 
 

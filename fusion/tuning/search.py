@@ -15,13 +15,14 @@ from emitters.ir.plan import KernelPlan
 from emitters.ir.target import Tuning
 from fusion.backends import backend_for
 from fusion.checking.reference import difference
-from fusion.compiler import Planned, load
+from fusion.compiler import load
 from fusion.measuring.timing import BoundCall
 from fusion.options import Options
 from fusion.planning.kernels import SharedKernel
+from fusion.planning.planned import Planned
 from fusion.planning.steps import Block, Launch
-from fusion.tuning.records import Record, save_record, target_digest
 from fusion.tuning.space import knobs
+from fusion.tuning_records import Record, save_record, target_digest
 from hlo.ir import Computation, Module
 from hlo.shape import Shape
 
@@ -94,9 +95,9 @@ class KernelSearch:
         fusion, name = self._kernel.plan.fusion, self._kernel.name
         config = replace(self._config, records=frozenset([(fusion.key, tuning)]))
         computation = Computation(name, fusion.inputs, fusion.outputs)
-        plan = classify(fusion, backend_for(config))
+        plan = classify(fusion, backend := backend_for(config))
         assert isinstance(plan, KernelPlan)  # a tuning changes choices, and the loop emitter takes what is left
-        return Planned.of(Module(name, computation), Block(computation, (Launch(plan),)), config)
+        return Planned.of(Module(name, computation), Block(computation, (Launch(plan),)), backend)
 
     def _try(self, tuning: Tuning) -> None:
         planned = self._planned(tuning)

@@ -10,7 +10,8 @@ from emitters.ir.target import Tuning
 from emitters.model.machines import Machine
 from emitters.values.builder import new_context
 from fusion.backends import backend_for
-from fusion.compiler import Planned, load, plan
+from fusion.compiler import load, plan
+from fusion.planning.planned import Planned
 from fusion.planning.planner import plan_module
 from fusion.toolchain.pipeline import stages
 from hlo.passes.pipeline import optimize
@@ -24,8 +25,11 @@ def best(body, registers=16):
 
 
 def planned(function, x, unroll=None):
-    module, config = read_module(jax.jit(function).lower(x)), OPTIONS.config()
-    return Planned.of(module, plan_module(optimize(module), backend_for(config).tuned(Tuning(unroll=unroll))), config)
+    module, backend = (
+        read_module(jax.jit(function).lower(x)),
+        backend_for(OPTIONS.config()).tuned(Tuning(unroll=unroll)),
+    )
+    return Planned.of(module, plan_module(optimize(module), backend), backend)
 
 
 def test_long_chains_want_more_and_registers_and_code_allow_fewer():

@@ -16,6 +16,7 @@ from fusion import compiler
 from fusion.backends import backend_for
 from fusion.checking.export import to_stablehlo
 from fusion.options import Options
+from fusion.planning.planned import Planned
 from fusion.planning.planner import plan_module
 from fusion.runtime import native
 from fusion.runtime.executable import Executable
@@ -131,7 +132,7 @@ def check(results: Sequence[Instruction], setup: Setup, model: Model | None = No
 
     def compiled(setup: Setup) -> Executable:
         config = setup.config()
-        planned = compiler.Planned.of(module, plan_module(optimized, backend_for(config)), config, donated)
+        planned = Planned.of(module, plan_module(optimized, backend := backend_for(config)), backend, donated)
         return compiler.load(planned, setup.options())
 
     if setup.target in GPU_TARGET_NAMES:

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 from greenlet import getcurrent, greenlet
 
-from fusion.gpu.launcher import dynamic_bytes
+from fusion.devices.launcher import dynamic_bytes
 from tools.gpu_emulator.intrinsics import EmulationError, aligned, together
 from tools.gpu_emulator.retarget import DYNAMIC_ROOM, SLOT, SLOTS, HostModule
 

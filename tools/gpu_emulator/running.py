@@ -5,11 +5,12 @@ from __future__ import annotations
 from typing import Any
 
 from emitters.gpu.target import gpu_of
-from fusion.compiler import Planned, plan
+from fusion.compiler import plan
+from fusion.devices.launcher import Driver, LaunchError, Runner
+from fusion.devices.vulkan_adapter import find_adapter
 from fusion.gpu.exits import DeviceCode
-from fusion.gpu.launcher import Driver, LaunchError, Runner
-from fusion.gpu.vulkan_adapter import find_adapter
 from fusion.options import Options
+from fusion.planning.planned import Planned
 from hlo.read import read_module
 from tools.gpu_emulator.machine import EmulatedDevice, Machine
 

@@ -16,8 +16,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from fusion.devices.launcher import PADDING, Context, CudaModule, LaunchError, dynamic_bytes
 from fusion.gpu.cuda import records, runtime
-from fusion.gpu.launcher import PADDING, Context, CudaModule, LaunchError, dynamic_bytes
 from fusion.native.system import WORD
 from fusion.runtime.abi import MAIN
 from fusion.runtime.library import Library

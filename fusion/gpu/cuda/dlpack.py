@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from fusion.devices.launcher import LaunchError
 from fusion.gpu.cuda.cards import Allocation, Card, open_card
-from fusion.gpu.launcher import LaunchError
 from fusion.runtime import arrays
 from hlo import dtypes
 from hlo.dtypes import DType

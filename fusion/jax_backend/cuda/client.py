@@ -6,8 +6,8 @@ from typing import Any
 
 import jax
 
-from fusion.gpu.devices import OLDEST_CAPABILITY
-from fusion.gpu.launcher import Driver, LaunchError
+from fusion.devices.chips import OLDEST_CAPABILITY
+from fusion.devices.launcher import Driver, LaunchError
 from fusion.jax_backend import private
 from hlo.errors import FusionError
 

@@ -10,9 +10,9 @@ from typing import Any
 import jax
 from jaxlib.mlir import ir
 
+from fusion.devices.launcher import LaunchError
 from fusion.gpu.cuda.cards import LoadedModule, open_card
 from fusion.gpu.executable import GpuArtifact
-from fusion.gpu.launcher import LaunchError
 from fusion.jax_backend import NAME, stablehlo
 from fusion.jax_backend.bridge import TARGET, Bridge, bridge
 from fusion.jax_backend.cuda import glue

@@ -8,8 +8,9 @@ import numpy as np
 from jax import lax
 
 from fusion.backends import backend_for
-from fusion.compiler import Planned, load
+from fusion.compiler import load
 from fusion.options import Options
+from fusion.planning.planned import Planned
 from fusion.planning.planner import plan_module
 from hlo.passes.pipeline import optimize
 from hlo.read import read_module
@@ -83,7 +84,9 @@ def lowered(cases):
 
 def planned(cases, config):
     module = read_module(lowered(cases))
-    found = Planned.of(module, plan_module(optimize(module, config.strict_ieee), backend_for(config)), config)
+    found = Planned.of(
+        module, plan_module(optimize(module, config.strict_ieee), backend := backend_for(config)), backend
+    )
     assert not any(kernel.plan.unproved_write() for kernel in found.kernels)
     return found
 

@@ -12,9 +12,9 @@ from emitters.cpu.passes.scratch import hoist_scratch
 from emitters.cpu.passes.virtual_threads import Distribution, distribute, form_virtual_threads
 from emitters.ir.target import Config, Variant
 from emitters.values.builder import new_context
+from fusion.backends import backend_for
 from fusion.native.loading import compile_modules
 from fusion.targets import resolve_target
-from fusion.toolchain import scheduled_text
 from hlo.errors import FusionError
 from tests.emitters.passes.running import after
 
@@ -106,8 +106,8 @@ def test_scratch_leaves_the_loop():
 
 
 def test_the_scheduled_text_has_threads_as_ops():
-    module = ir.Module.parse(kernel(8), new_context())
-    assert "async.execute" in scheduled_text([module], FOUR)
+    with new_context():
+        assert "async.execute" in backend_for(FOUR).text_of([ir.Module.parse(kernel(8))])
 
 
 def test_every_group_runs_once_and_loops_join():

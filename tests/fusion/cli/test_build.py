@@ -114,7 +114,7 @@ def test_a_module_for_amx_asks_for_the_tile_registers():
     planned = plan(read_module("ROOT x = s32[] parameter(0)"), fusion.Options())
     # The host's instructions under that name, so that the call runs on any CPU.
     config = replace(planned.config, target=replace(planned.config.target, name="amx"))
-    built = build_standalone(replace(planned, config=config), "f")
+    built = build_standalone(replace(planned, backend=replace(planned.backend, config=config)), "f")
     granted = ctypes.CDLL(None).syscall(158, 0x1023, 18) == 0
     result = np.zeros((), np.int32)
     status = call(built.object_file, built.header, np.array(7, np.int32), result)

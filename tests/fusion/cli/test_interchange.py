@@ -13,6 +13,7 @@ import fusion
 from fusion import toolchain
 from fusion.cli.arrays import random_arrays
 from fusion.compiler import plan
+from fusion.native.modules import emit_program
 from hlo.read import read_module
 
 CASES = Path(__file__).parents[2] / "emitters" / "hlo"
@@ -62,7 +63,7 @@ def test_the_stage_hlo_does_not_make_up_an_elided_constant(command):
 def test_upstream_mlir_parses_every_stage_of_several_kernels():
     planned = plan(read_module(TWO_DOTS), fusion.Options(threads=2))
     with ir.Context(), ir.Location.unknown():
-        texts = dict(toolchain.stages(planned.emit(), planned.config)) | {"mlir": planned.kernel_text(0, 1)}
+        texts = dict(toolchain.stages(emit_program(planned), planned.config)) | {"mlir": planned.kernel_text(0, 1)}
     for name in texts.keys() - {"llvm-unoptimized", "llvm", "asm", "object"}:
         with ir.Context():
             assert ir.Module.parse(texts[name]).operation.verify(), name

@@ -14,7 +14,7 @@ import pytest
 from jax import lax
 
 import fusion
-from fusion.gpu import launcher
+from fusion.devices import launcher
 from fusion.gpu.cuda import cards, dlpack, records
 from fusion.gpu.resources import find_ptxas
 from tools.gpu_emulator.fake_cuda import FUNCTIONS

@@ -13,8 +13,8 @@ from jax import lax
 
 import fusion
 from fusion.cli import main
-from fusion.gpu import launcher
-from fusion.gpu.vulkan_adapter import Adapter, find_adapter
+from fusion.devices import launcher
+from fusion.devices.vulkan_adapter import Adapter, find_adapter
 from tools.gpu_emulator.running import why_no_vulkan
 
 X = np.linspace(-2, 2, 600, dtype=np.float32).reshape(3, 200)

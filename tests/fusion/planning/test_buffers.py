@@ -13,6 +13,7 @@ from mlir import ir
 from emitters.values.builder.core import new_context
 from fusion import toolchain
 from fusion.compiler import load, plan
+from fusion.native.modules import emit_program
 from fusion.options import Options
 from fusion.planning.arena import Span, pack
 from fusion.planning.program import Buffer, Call, Copy, Loop, Place, Space, walk
@@ -84,7 +85,7 @@ def test_a_scalar_loop_runs_in_registers():
     assert program.arena_bytes == 0
     planned = plan(read_module(jax.jit(collatz).lower(np.int32(1))), Options())
     with new_context(), ir.Location.unknown():
-        optimized = dict(toolchain.stages(planned.emit(), planned.config))["llvm"]
+        optimized = dict(toolchain.stages(emit_program(planned), planned.config))["llvm"]
     assert "alloca" not in optimized
 
 

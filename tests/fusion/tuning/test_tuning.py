@@ -9,7 +9,7 @@ from emitters.ir.target import Overlap, Tuning, Variant
 from fusion.cli import main
 from fusion.compiler import plan
 from fusion.tuning import search
-from fusion.tuning.records import Record, TuningWarning, load_records, records_folder, save_record, target_digest
+from fusion.tuning_records import Record, TuningWarning, load_records, records_folder, save_record, target_digest
 from hlo.read import read_module
 
 SOURCE = """HloModule two

@@ -9,7 +9,7 @@ from functools import cache
 from typing import Any
 
 from emitters.gpu.target import THREADS
-from fusion.gpu.launcher import LaunchError, check_limits
+from fusion.devices.launcher import LaunchError, check_limits
 
 _VERSION_1_2, _VERSION_1_3 = 1 << 22 | 2 << 12, 1 << 22 | 3 << 12
 _PREFERENCE = (2, 1, 3, 4, 0)  # discrete, integrated, virtual, CPU, other

@@ -5,7 +5,7 @@ from __future__ import annotations
 from contextlib import suppress
 
 from emitters.gpu.target import ALIGNMENT, GpuTarget
-from fusion.gpu import launcher
+from fusion.devices import launcher
 from hlo.errors import FusionError
 
 
@@ -70,7 +70,7 @@ def _present(name: str, chips: list[GpuTarget]) -> GpuTarget | None:
             capability = launcher.Driver().capability
             return next((chip for chip in reversed(chips) if int(chip.cpu[3:]) <= capability), None)
         if name == "vulkan":
-            from fusion.gpu.vulkan_adapter import find_adapter
+            from fusion.devices.vulkan_adapter import find_adapter
 
             adapter = find_adapter()
             size = adapter.subgroup_for(adapter.since_1_1.subgroupSize)
