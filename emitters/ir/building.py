@@ -23,7 +23,7 @@ def loop(role: Role, counter: Expr, *body: Node, stride: int = 1) -> Schedule:
 
 
 def loops(role: Role, counters: Sequence[Expr], *body: Node) -> Schedule:
-    """The first is outermost."""
+    """A loop for each counter, the first outermost."""
     for counter in reversed(counters):
         body = loop(role, counter, *body)
     return body
@@ -63,14 +63,14 @@ def workspace(name: str, dtype: DType, *dims: int) -> Instruction:
 
 
 def allocate(storage: Storage, arrays: Sequence[Instruction], *body: Node) -> Schedule:
-    """Each array whole, in row-major order."""
+    """Allocate each array whole, in row-major order, around the body."""
     for array in reversed(arrays):
         body = (Allocate(array, storage, Shape(array.dtype, array.dims), body),)
     return body
 
 
 def in_turn(*phases: Schedule) -> Schedule:
-    """Each after all of the one before."""
+    """The phases in order, with a barrier between each and the next."""
     return tuple(node for phase in phases if phase for node in (Barrier(), *phase))[1:]
 
 

@@ -55,14 +55,14 @@ class Extent:
 
     @property
     def bounds(self) -> tuple[int, int]:
-        """Over all tiles."""
+        """The least and the greatest position, over all tiles."""
         reaches = [scale * (span.size - 1) for scale, span in self.terms]
         low, high = sum(min(reach, 0) for reach in reaches), sum(max(reach, 0) for reach in reaches)
         return self.base.low + low, self.base.high + high + self.spread
 
     @property
     def first(self) -> Expr:
-        """Of a tile that is not ragged, in terms of `tile_number`."""
+        """The first position of a tile that is not ragged, in terms of `tile_number`."""
         ends = [(span.start + (span.extent - 1) * (scale < 0), scale) for scale, span in self.terms]
         return self.base + linear_sum(ends)
 

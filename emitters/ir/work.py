@@ -64,7 +64,7 @@ class _Placed(NamedTuple):
 
 
 def threads_in_group(schedule: Schedule) -> int:
-    """0 if it has no thread loops."""
+    """The threads that its thread loops span, or 0 if it has none."""
     found = (node for node, _ in nodes(schedule) if isinstance(node, Loop) and node.role is Role.THREAD)
     return max((each.count * each.stride for each in found), default=0)
 

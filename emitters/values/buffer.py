@@ -165,7 +165,7 @@ class Buffer:
         return builder.branch(whole, like, lambda: [memory.load(at, length)], masked)[0]
 
     def _clamped_run(self, start: Value, length: int) -> Value:
-        """Element by element, through the stack."""
+        """A run that may leave the buffer, copied to the stack by a loop of clamped scalar loads."""
         memory, builder = self.memory, self.memory.builder
         copy = Memory.on_stack(builder, memory.dtype, length)
         with builder.loop(0, length) as k:

@@ -61,7 +61,7 @@ class Lowering(ABC):
 
     @abstractmethod
     def where(self, node: Where, site: Site) -> AbstractContextManager[Site]:
-        """For a position that may be out of bounds."""
+        """Guard the body of a `Where` whose position may be out of bounds."""
 
     @abstractmethod
     def allocate(self, node: Allocate) -> Buffer: ...
@@ -82,7 +82,7 @@ class Lowering(ABC):
         raise NotImplementedError
 
     def storing(self, site: Site) -> AbstractContextManager[None]:
-        """Around stores that other threads could see."""
+        """The guard around stores to memory that other threads could write too."""
         return nullcontext()
 
     # The walk

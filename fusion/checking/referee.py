@@ -84,7 +84,7 @@ def _is_inexact(array: np.ndarray) -> bool:
 
 
 def _excused(ours: np.ndarray, sample: np.ndarray, exact: np.ndarray) -> np.ndarray:
-    """Where XLA gives what we give, or strays about as far."""
+    """The elements where XLA gives our result, or is about as far from the referee's."""
     if not _is_inexact(ours):
         return np.asarray(ours == sample)
     with np.errstate(invalid="ignore", over="ignore"):

@@ -38,7 +38,7 @@ class Xla:
             raise UnsupportedError(f"XLA does not compile it: {str(error)[:300]}") from None
 
     def _buffers(self, arrays: Sequence[np.ndarray]) -> list[Any]:
-        """Copies, because a module may donate its arguments."""
+        """Device copies of the arguments, because a module may donate them."""
         with jax.enable_x64(True):
             return [jax.device_put(array.copy(), self._client.local_devices()[0]) for array in arrays]
 

@@ -48,7 +48,7 @@ def options_from(arguments: argparse.Namespace) -> Options:
 
 
 def source_from(arguments: argparse.Namespace) -> Path | bytes:
-    """Standard input can be read only once, so ask once."""
+    """The source that the arguments name. Call it once, since standard input cannot be read again."""
     if arguments.source != STANDARD_STREAM:
         return Path(arguments.source)
     return sys.stdin.buffer.read(MAX_FILE_BYTES + 1) if sys.stdin else b""

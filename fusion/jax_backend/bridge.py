@@ -194,7 +194,7 @@ _instances: dict[type[Bridge], Bridge] = {}
 
 
 def bridge(kind: type[Bridge] = Bridge) -> Bridge:
-    """The only one of its kind, since XLA registers a target just once."""
+    """The process's one bridge of this class, since XLA registers a custom call's target just once."""
     with _creation:
         if kind not in _instances:
             _instances[kind] = kind()
@@ -202,5 +202,5 @@ def bridge(kind: type[Bridge] = Bridge) -> Bridge:
 
 
 def bridge_of(target: str) -> Bridge:
-    """The one that registered a custom call."""
+    """The bridge that registered a custom call's target."""
     return next(each for each in _instances.values() if target in dict(each.targets))

@@ -39,7 +39,7 @@ def _with_our_costs(executable: Any, stock: Any) -> Any:
 
 
 def _with_our_memory(executable: Any, stats: Any) -> Any:
-    """Calls take turns with one arena."""
+    """XLA's memory statistics plus our largest arena, since one executable's calls run one after another."""
     if stats is not None and (artifacts := _artifacts(executable)):
         temporary = max(artifact.arena_bytes + artifact.scratch_bytes for artifact in artifacts)
         stats.temp_size_in_bytes += temporary

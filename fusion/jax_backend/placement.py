@@ -65,7 +65,7 @@ class Placement:
         """A chance to prepare the copy that is about to be cut, and to mark its ops."""
 
     def after_splitting(self, module: Any) -> None:
-        """And to take the marks off."""
+        """Remove the marks that `before_splitting` put on the ops."""
 
     def _site(self, op: Any, splits: bool) -> Hashable | None:
         """What the compiled program knows a custom call by, or None if it must stay with XLA."""

@@ -57,7 +57,7 @@ class Program:
         check_runnable(self.target)
 
     def load(self, host_callbacks: Sequence[Callable[..., Any]]) -> None:
-        """The key must be on lease."""
+        """Load the code under its key, which a `Lease` must be holding."""
         executable = Executable(self.artifact, self.options, _no_kernel_text)
         sites, arguments = SiteTable(self.calls, host_callbacks), len(self.artifact.parameters)
         large = [
@@ -84,7 +84,7 @@ class Program:
 
 
 def random_key() -> int:
-    """An executable from another process must not find a program of this one."""
+    """A random key, so that an executable from another process never finds a program of this one."""
     return KEYS[secrets.randbelow(len(KEYS))]
 
 
@@ -131,7 +131,7 @@ class _Serialised:
 
 
 def programs_of(executable: Any) -> tuple[Program, ...]:
-    """Those that an executable of XLA's calls."""
+    """The compiled segments that an XLA executable calls."""
     calls = [call for module in executable.hlo_modules() for call in _KEY_IN_HLO.findall(module.to_string())]
     owners = bridge_of(calls[0][0]).owners(sorted({int(key) for _, key in calls})) if calls else ()
     return tuple(program for program, *_ in owners)

@@ -129,7 +129,7 @@ def _spare_result(outputs: list[Any]) -> list[Any]:
 
 
 def _touches_tuple(op: Any) -> bool:
-    """Such an op stays, since our custom calls take no tuples."""
+    """Whether an op takes or gives a tuple. It then stays with XLA, since our custom calls take none."""
     return any(isinstance(value.type, ir.TupleType) for value in (*op.operands, *op.results))
 
 

@@ -17,7 +17,7 @@ _REPEATED = (*CONSTANTS, "stablehlo.iota", "stablehlo.broadcast_in_dim")
 
 @dataclass(eq=False)
 class Node:
-    """An op and its place. An op makes a poor key itself, since its hash changes with its operands."""
+    """An op with its position in the block, to serve as a key: an op's own hash changes with its operands."""
 
     op: Any
     stays: bool

@@ -34,7 +34,7 @@ class Sequencer(ABC):
 
     @abstractmethod
     def _adopt(self, target: ir.Value, source: ir.Value, size: int) -> None:
-        """A copy that is seldom made."""
+        """Copy a donated parameter to its result, only if the caller passed two different buffers."""
 
     @abstractmethod
     def _exchange(self, first: ir.Value, second: ir.Value, size: int) -> None: ...

@@ -18,7 +18,7 @@ _UNBOUNDED = 1 << 62
 
 
 class Span(NamedTuple):
-    """A buffer from one time to another, both included."""
+    """The live range of a buffer, with both ends included."""
 
     buffer: Buffer
     start: int
@@ -40,7 +40,7 @@ def pack(lifetimes: Sequence[Span], holes: Sequence[Span]) -> tuple[dict[Buffer,
 
 
 class _Packing:
-    """One line of addresses: the holes side by side, and then the arena."""
+    """One address range to pack into: the idle stretches of other buffers, followed by the arena."""
 
     def __init__(self, spans: Sequence[Span], holes: Sequence[Span], prefer_warm: bool) -> None:
         self.spans, self._holes = spans, holes

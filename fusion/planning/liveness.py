@@ -77,7 +77,7 @@ class Liveness:
         return found
 
     def handovers(self, step: Launch | Control) -> list[Handover]:
-        """The forced ones come first."""
+        """The (result, operand) pairs that may share a buffer, with the required aliases first."""
         if isinstance(step, Launch):
             plan = step.plan
             found = [Handover(output, operand, True) for output, operand in plan.aliases.items()]

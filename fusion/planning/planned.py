@@ -43,7 +43,7 @@ class Planned:
         return Planned.of(Module(kernel.name, computation), Block(computation, (Launch(kernel.plan),)), self.backend)
 
     def emit_kernel(self, kernel: SharedKernel) -> ir.Module:
-        """In the current context."""
+        """The kernel's MLIR, in the current context."""
         return self.backend.lower(kernel.plan, kernel.symbol, kernel.alignments).module
 
     def kernel_text(self, *numbers: int) -> str:

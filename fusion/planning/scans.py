@@ -59,7 +59,7 @@ def in_parts(op: Instruction, step: int, axis_last: bool = False) -> Instruction
     order = [*others, axis + 1] if axis_last else list(range(op.shape.rank + 1))
 
     def take(array: Instruction, along: int, start: int, stop: int) -> Instruction:
-        """Positions count in the scan's direction."""
+        """A slice along the scanned axis, with positions counted in the scan's direction."""
         size = array.dims[along]
         return ops.slice_along(array, along, *((size - stop, size - start) if reverse else (start, stop)))
 

@@ -91,7 +91,7 @@ class Scope:
         return roots
 
     def merge(self, buffer: Buffer, target: Buffer) -> bool:
-        """Let `buffer` have been `target` all along, if that is possible."""
+        """Coalesce `buffer` into `target`, if their live ranges allow it, so that no copy is needed."""
         possible = buffer in self.local and self.storage.can_merge(buffer, target)
         if possible:
             self.storage.merge(buffer, target, self.start)

@@ -40,7 +40,7 @@ class Library:
             self._addresses = self._link_with_llvm(imports)
 
     def _link_with_llvm(self, imports: dict[str, int]) -> dict[str, int]:
-        """On Arm and on macOS."""
+        """Link with LLVM's JIT linker, which Arm and macOS need."""
         from llvmlite import binding as llvm
 
         llvm.initialize_native_target()

@@ -97,7 +97,7 @@ class LlvmModule:
             llvm.LLVMDisposeModule(copy)
 
     def object_file(self) -> bytes:
-        """This comes last, since generating code rewrites the IR."""
+        """Generate the object file. Call this last, since code generation rewrites the IR."""
         return self._emit(self._module, _OBJECT)
 
     def _emit(self, module: int, kind: int) -> bytes:

@@ -115,7 +115,7 @@ def _parse(text: str, filename: str) -> Any:
 
 
 def _hint(text: str, line: int) -> str:
-    """XLA says only what it expected next."""
+    """A likely cause for a parse error, since XLA's message names only the token that it expected."""
     code, shown = _without_comments(text), "".join(text.split("\n", line)[line - 1 : line]).strip()
     if code.count("{") > code.count("}"):
         return " (a { is never closed: is the file cut short?)"

@@ -77,7 +77,7 @@ def import_stablehlo(
 
 
 class _CalleeFirstError(Exception):
-    """Unwinds a long chain of calls."""
+    """Raised to import a callee first, so that a long chain of calls does not overflow Python's stack."""
 
 
 class Importer:

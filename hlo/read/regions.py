@@ -99,7 +99,7 @@ def _combiner(op: Op) -> tuple[Computation, list[Instruction]]:
 
 
 def _promoted(values: Sequence[Instruction], body: Computation) -> list[Instruction]:
-    """The body may work in wider types than the operands have."""
+    """Convert the operands to the types of the body's parameters, which may be wider."""
     return [ops.convert(value, root.dtype) for value, root in zip(values, body.roots, strict=True)]
 
 

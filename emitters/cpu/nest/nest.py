@@ -25,11 +25,11 @@ class Nest:
         return groups(self._blocks, *self._steps(0, (), cut=True))
 
     def in_order(self) -> Schedule:
-        """Inside a work group of the caller's."""
+        """The loops for use inside another work group: its own groups become serial loops."""
         return loops(Role.SERIAL, self._blocks, *self._steps(0, (), cut=True))
 
     def with_groups(self, wanted: int) -> Nest:
-        """With at least about `wanted` work groups."""
+        """The same nest with smaller blocks, for at least about `wanted` work groups."""
         axes = list(self.axes)
         for number, axis in enumerate(axes):
             factor = wanted // math.prod(axis.blocks for axis in axes)

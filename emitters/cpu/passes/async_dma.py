@@ -65,7 +65,7 @@ def _wait(at: Cursor, buffers: Sequence[ir.Value], tags: Mapping[ir.Value, ir.Va
 def _await_write_backs(
     loop: ir.Operation, compute: ir.Operation, half: int, buffers: Sequence[ir.Value], tags: Mapping[ir.Value, ir.Value]
 ) -> None:
-    """Wherever this half has run before: in it, and after the loop."""
+    """Wait for a half's previous write-back before its buffer is reused, and for the last after the loop."""
     lower, upper, step = list(loop.operands)[:3]
     for point, reached in (
         (ir.InsertionPoint(compute), body_of(loop).arguments[0]),

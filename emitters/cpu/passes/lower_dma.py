@@ -124,7 +124,7 @@ def _is_within(op: ir.Operation, loop: ir.Operation) -> bool:
 
 
 def _largest_tile(near: ir.Value) -> tuple[int, int]:
-    """A ragged tile is a part of a view whose size is known."""
+    """The static size of a view, or for a ragged tile that of the whole tile which it is cut from."""
     while not near.type.has_static_shape:
         near = near.owner.operands[0]
     rows, run = (1, *near.type.shape)[-2:]
@@ -164,7 +164,7 @@ def _move(at: Cursor, channel: _Channel, config: Config, fill: _Fill) -> None:
 
 
 def _tidy(module: ir.Module) -> None:
-    """The views have served, and the buffers and tags are scratch on the stack."""
+    """Erase the views, now unused, and turn the buffers and tags into scratch on the stack."""
     for op in (op for name in ("memref.dealloc", *VIEWS) for op in reversed(find_ops(module, name))):
         if not any(True for result in op.results for _ in result.uses):
             op.erase()

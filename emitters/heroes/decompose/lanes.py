@@ -73,7 +73,7 @@ class Batch:
                 self.kernel.outputs[result].store((*at, self.first + lane(self._busy)), value)
 
     def fold(self, start: Position, stop: Position, step: Callable[[Expr, Value], Value]) -> Value:
-        """From zero."""
+        """A loop that carries one value, which starts at zero."""
         return self.kernel.fold(start, stop, [self.constant(0)], lambda k, total: [step(k, total[0])])[0]
 
     def largest(self, start: Position, stop: Position, element: Callable[[Expr], Value]) -> Value:

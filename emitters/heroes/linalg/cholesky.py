@@ -99,7 +99,7 @@ def next_root(diagonal: Number, info: Value, order: Value) -> tuple[Value, Value
 
 
 def other_triangle(matrices: Matrices, row: Position, column: Position) -> Number:
-    """LAPACK leaves it as it was, and XLA clears it."""
+    """What goes in the unused triangle: LAPACK leaves it as it was, and XLA clears it."""
     given = matrices.load(0, row, column)
     return given if matrices.op.opcode == "potrf" else given.map(lambda part: part.like(0))
 

@@ -145,7 +145,7 @@ class _Loops:
         self.panels = share_bounds(self.panel, self.column_block)
 
     def pack_all(self) -> Schedule:
-        """Each work group reads whole rows of B, whichever way those run."""
+        """Pack all of B into the arena. Each work group reads whole rows of it, whichever way those run."""
         if not self.blocking.shares_b:
             return ()
         gemm, batch, steps = self.gemm, self.batch, self.product.sizes[3] // self.block.multiplier.group

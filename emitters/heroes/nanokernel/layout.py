@@ -198,7 +198,7 @@ def _panels(product: Product, place: Place, block: Block) -> Panels | None:
 
 
 def _may_be_contiguous(place: Place, columns: Axes) -> bool:
-    """A quick test, which spares most layouts the full one."""
+    """Whether B's columns could be contiguous: a cheap test that spares most layouts the full one."""
     found = runs(place.offset, columns)
     return found is None or found[-1].stride == 1
 

@@ -28,7 +28,7 @@ def reinterpreted(
     strides: Sequence[Number],
     kind: ir.Type | None = None,
 ) -> ir.Value:
-    """By default its type states the layout."""
+    """A `memref.reinterpret_cast` of flat memory. By default the result's type has the static strides."""
     kind = kind or _strided_type(flat, offset, sizes, strides)
     return _view(at, "memref.reinterpret_cast", flat, kind, [offset], sizes, strides)
 

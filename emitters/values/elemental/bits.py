@@ -29,7 +29,7 @@ class Format:
 
     @property
     def has_negative_zero(self) -> bool:
-        """The fnuz types spend that pattern on NaN."""
+        """False for the fnuz types, in which that bit pattern is NaN."""
         return self.nan != self.sign_bit
 
     @property

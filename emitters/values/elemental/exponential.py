@@ -107,7 +107,7 @@ def logistic(x: Value) -> Value:
 
 
 def _hyperbolic(x: Value, odd: bool) -> Value:
-    """The addition formula, from the sinh and cosh of k ln 2 and of r."""
+    """sinh or cosh of k ln 2 + r, by the addition formula."""
     a = at_most(abs(x), _overflowing(x) + LN2)
     k, origin = Exponent.nearest(a), Exponent.origin(x)
     r = _remainder(a, k.value())

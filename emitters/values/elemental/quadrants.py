@@ -32,7 +32,7 @@ class Angle:
 
 
 def reduce_angle(x: Value) -> Angle:
-    """The sine and the cosine of one value share the work."""
+    """Range reduction by multiples of pi / 2. It is memoised, so a sine and a cosine of one value share it."""
     return x.builder.cached((reduce_angle, x), lambda: _reduce(x))
 
 

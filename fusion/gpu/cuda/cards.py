@@ -94,7 +94,7 @@ _opening = threading.Lock()
 
 
 def open_card(ordinal: int) -> Card:
-    """It stays open while a module or an array is on it."""
+    """A card's primary context, which stays open while a module or an array is on it."""
     with _opening:
         return _cards.get(ordinal) or _cards.setdefault(ordinal, Card(ordinal))
 

@@ -88,7 +88,7 @@ def borrow(number: int, argument: Any, card: Card) -> Borrowed:
 
 
 def argument_shape(number: int, argument: Any) -> Shape:
-    """Wherever the argument is."""
+    """The shape and type of an argument, on the host or on a card."""
     if (ordinal := card_of(argument)) is None:
         return arrays.argument_shape(number, argument)
     try:

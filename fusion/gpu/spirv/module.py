@@ -108,7 +108,7 @@ class ModuleWriter:
         return self.declare_type("TypeArray", self.type(scalar), self.constant(I32, size))
 
     def constant(self, scalar: Scalar, bits: int) -> int:
-        """By its bits, if it is a float too."""
+        """The id of a constant, which is given by its bit pattern even if it is a float."""
         bits &= (1 << scalar.bits) - 1
         if scalar == BOOL:
             return self.declare_constant("ConstantTrue" if bits else "ConstantFalse", self.type(BOOL))

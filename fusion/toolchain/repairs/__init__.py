@@ -30,5 +30,5 @@ def prepare_for_codegen(module: Ref, target: Target, level: int) -> None:
 
 
 def tunings_to_drop(target: Target) -> list[str]:
-    """With this one, LLVM hangs on yet more of its own byte shuffles."""
+    """The CPU tunings to turn off, because with them LLVM hangs on byte shuffles that it makes itself."""
     return ["fast-variable-crosslane-shuffle"] if "avx512bw" in target.features else []

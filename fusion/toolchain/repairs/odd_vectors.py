@@ -16,7 +16,7 @@ from indexing.rounding import power_of_two_above
 
 
 def pad_odd_vectors(editor: VectorEditor, target: Target) -> None:
-    """This also shows `editor` each shuffle that the module keeps."""
+    """Widen vectors of odd length to powers of two. Each remaining shuffle is also passed to `editor`."""
     widest = "avx512f" in target.features and target.vector_bytes == 64
     x86_bits = 512 if widest else 256 if "avx" in target.features else 128
     padder = _Padder(editor, x86_bits if is_x86(target) else 0)
@@ -108,7 +108,7 @@ class _Padder:
         return llvm.LLVMBuildBitCast(builder, result, llvm.LLVMTypeOf(register), b"")
 
     def _phi(self, op: Ref, lanes: int) -> Ref:
-        """This leaves the builder after the block's phis."""
+        """Make a padded phi, and leave the builder positioned after the block's phis."""
         llvm, incoming = self.llvm, dict[Ref, Ref]()
         blocks = [llvm.LLVMGetIncomingBlock(op, number) for number in range(llvm.LLVMCountIncoming(op))]
         for number, block in enumerate(blocks):

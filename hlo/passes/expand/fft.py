@@ -110,7 +110,7 @@ def _complex(z: _Pair, axis: int, place: int, inverse: bool, divisor: int) -> _P
 
 
 def _balanced_divisor(number: int) -> int:
-    """The greatest that is not above the square root."""
+    """The greatest divisor that is not above the square root."""
     return next(d for d in range(math.isqrt(number), 0, -1) if number % d == 0)
 
 

@@ -106,7 +106,7 @@ def _is_rebuilt_inside(value: Instruction) -> bool:
 
 
 def _sources(values: Sequence[Instruction]) -> list[Instruction]:
-    """What a callee needs in order to rebuild `values`."""
+    """The values that a called computation must be passed in order to recompute `values`."""
     sources = (operand for value in values for operand in value.operands)
     return list(dict.fromkeys(source for source in sources if source.opcode not in ("constant", "iota")))
 

@@ -108,7 +108,7 @@ def _progression(indices: Instruction, vector_dim: int, dimensions: Sequence[int
 def _progression_picks(
     found: tuple[list[int], int, int], dimensions: Sequence[int], window: Sequence[int], count: int, dims: Sequence[int]
 ) -> list[range] | None:
-    """What `count` windows cover together, if that is one slice inside `dims`."""
+    """The one strided slice that `count` evenly spaced windows amount to, if it lies inside `dims`."""
     first, component, step = found
     starts = dict(zip(dimensions, first, strict=True))
     picks = [range(starts.get(d, 0), starts.get(d, 0) + size) for d, size in enumerate(window)]
