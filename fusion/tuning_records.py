@@ -75,7 +75,7 @@ def save_record(cache_dir: Path, record: Record) -> None:
 
 
 def load_records(cache_dir: Path | None, target: Target) -> frozenset[tuple[bytes, Tuning]]:
-    """The tunings for this target, by their fusions' keys. Each file that is skipped gives one warning."""
+    """The tunings for this target, by their fusions' keys. Each file that cannot be read gives one warning."""
     files = []
     if cache_dir is not None:
         with suppress(OSError), os.scandir(records_folder(cache_dir)) as listing:
@@ -85,21 +85,18 @@ def load_records(cache_dir: Path | None, target: Target) -> frozenset[tuple[byte
                         status = entry.stat()
                         files.append((entry.path, status.st_mtime_ns, status.st_size, status.st_ino))
     digest = target_digest(target) if files else ""
-    records = (_read(file, target.cpu) for file in sorted(files))
-    return frozenset({r.key: r.tuning for r in records if r and r.target == digest}.items())
+    records = (_read(file) for file in sorted(files))
+    return frozenset({r.key: r.tuning for r in records if r and (r.cpu, r.target) == (target.cpu, digest)}.items())
 
 
 @lru_cache(maxsize=1 << 14)
-def _read(file: tuple[str, int, int, int], cpu: str) -> Record | None:
+def _read(file: tuple[str, int, int, int]) -> Record | None:
     try:
         with open(file[0], "rb") as stream:
             fields = json.loads(stream.read(_MOST_FILE_BYTES))
-        if fields["version"] != VERSION:
-            problem = f"its format is version {fields['version']!r}, not {VERSION}"
-        elif (record := _parse(fields)).cpu != cpu:
-            problem = f"it was measured on another CPU ({record.cpu}, not {cpu})"
-        else:
-            return record
+        if fields["version"] == VERSION:
+            return _parse(fields)
+        problem = f"its format is version {fields['version']!r}, not {VERSION}"
     except OSError as error:
         problem = f"it cannot be read: {error.strerror}"
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):

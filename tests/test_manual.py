@@ -62,6 +62,7 @@ def test_the_tutorial_shows_its_files_whole_and_the_emitter_is_short():
     emitter, case = ((ROOT / "examples" / name).read_text() for name in ("reverse_emitter.py", "reverse.hlo"))
     assert emitter in page("writing-an-emitter") and case in page("writing-an-emitter")
     assert len(emitter.splitlines()) < 60
+    assert (ROOT / "examples" / "column_sum_emitter.py").read_text() in page("writing-an-emitter")
 
 
 def test_the_public_surface_is_documented():

@@ -13,12 +13,12 @@ from functools import partial
 from types import ModuleType
 from typing import Any
 
+from emitters.heroes.outside_kernel import OutsideKernel, blaming, emit_checked
 from emitters.ir.backend import Backend, Emitter
 from emitters.ir.fusion import Fusion
 from emitters.ir.plan import KernelPlan, Refusal
 from emitters.ir.schedule import Opaque
 from emitters.ir.target import Config
-from emitters.values.kernel import KernelBuilder
 from hlo.errors import FusionError
 from hlo.ir import Instruction
 from indexing.work import WorkDimensions
@@ -40,18 +40,27 @@ class OutsideEmitter:
 
     name: str
     plan: Callable[[Fusion, Config], DeclaredPlan | Refusal]
-    emit: Callable[[DeclaredPlan, KernelBuilder], None]
+    emit: Callable[[DeclaredPlan, OutsideKernel], None]
     claims: Callable[[Instruction], bool] | None = None
+
+    def wants(self, op: Instruction) -> bool:
+        with blaming(f"the emitter {self.name} fails"):
+            return bool(self.claims and self.claims(op))
 
 
 def as_built_in(emitter: OutsideEmitter) -> Emitter:
     def plan(fusion: Fusion, backend: Backend) -> KernelPlan | Refusal:
-        declared = emitter.plan(fusion, backend.config)
-        if isinstance(declared, Refusal):
-            return declared
+        with blaming(f"the emitter {emitter.name} fails"):
+            declared = emitter.plan(fusion, backend.config)
+            if isinstance(declared, Refusal):
+                return declared
+            if not isinstance(declared, DeclaredPlan) or not isinstance(declared.work, WorkDimensions):
+                raise FusionError(f"`plan` must return a KernelPlan with WorkDimensions or a Refusal, not {declared!r}")
         record = declared.schedule
         notes = [f"{f.name}: {getattr(record, f.name)}" for f in fields(record)] if is_dataclass(record) else []
-        kernel = Opaque(partial(emitter.emit, declared), declared.work, tuple(notes))
+        kernel = Opaque(
+            partial(emit_checked, emitter.name, partial(emitter.emit, declared)), declared.work, tuple(notes)
+        )
         return KernelPlan(fusion, declared.hero, (kernel,), "it is asked first, and has a plan")
 
     return Emitter(emitter.name, plan)
@@ -64,10 +73,8 @@ def load_emitter(given: Any) -> OutsideEmitter:
     if not isinstance(given, str | os.PathLike):
         raise ValueError("emitters, or the .py files or modules that define an EMITTER")
     name = os.fspath(given)
-    try:
+    with blaming(f"cannot load the emitter in {name}"):
         module = _import_file(os.path.abspath(name)) if name.endswith(".py") else importlib.import_module(name)
-    except Exception as error:
-        raise FusionError(f"cannot load the emitter in {name}: {type(error).__name__}: {error}") from error
     if not isinstance(getattr(module, "EMITTER", None), OutsideEmitter):
         raise FusionError(f"{name} does not define EMITTER = Emitter(...)")
     return module.EMITTER

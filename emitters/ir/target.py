@@ -92,6 +92,7 @@ class Config:
     poison_dma: bool = False
     records: frozenset[tuple[bytes, Tuning]] = frozenset()  # each with the key of its fusion
     emitters: tuple[Any, ...] = ()  # from outside the package: they are asked first
+    located: bool = False  # whether MLIR ops carry the layers and lines of their instructions
 
     @property
     def threaded(self) -> bool:

@@ -17,8 +17,16 @@ from emitters.values.indices import Indices, static_elements
 from emitters.values.monoid import Monoid
 from hlo.dtypes import S32, S64
 from hlo.ir import Instruction
+from hlo.provenance import Source
 from indexing.expr import Index
 from indexing.reads import Read, live_reads
+
+
+def location_of(op: Instruction) -> ir.Location:
+    """`"layer/name"("file":line:0)`"""
+    source = op.source or Source()
+    line = ir.Location.file(source.file.encode(errors="replace").decode(), source.line, 0) if source.file else None
+    return ir.Location.name(f"{source.layer}/{op.name}".lstrip("/"), line)
 
 
 class Evaluator:
@@ -40,7 +48,7 @@ class Evaluator:
             if op in self.stored:
                 memo[op, at] = self.stored[op].load(at)
             elif reads is not None:
-                memo[op, at] = self._combine(op, at, reads)
+                memo[op, at] = (self._located if self.builder.config.located else self._combine)(op, at, reads)
             else:
                 reads = self._reads(op, at)
                 stack.append((op, at, reads))
@@ -65,6 +73,13 @@ class Evaluator:
         if op.kind != "reduction":
             return live_reads(op, at)
         return [read for point in range_points(op) for read in live_reads(op, at, point)]
+
+    def _located(self, op: Instruction, at: Index, reads: list[Read]) -> Value | Sequence[Value]:
+        outer = self.builder.location
+        self.builder.location = location_of(op) if op.source else outer
+        result = self._combine(op, at, reads)
+        self.builder.location = outer
+        return result
 
     def _combine(self, op: Instruction, at: Index, reads: list[Read]) -> Value | Sequence[Value]:
         memo = self.builder.memo

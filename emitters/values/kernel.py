@@ -14,7 +14,7 @@ from emitters.ir.target import Config, Variant
 from emitters.values.buffer import Buffer
 from emitters.values.builder import INDEX, Builder, Value, marks
 from emitters.values.builder.memory import Memory, memref_type
-from emitters.values.evaluator import Evaluator
+from emitters.values.evaluator import Evaluator, location_of
 from hlo.ir import Instruction
 from hlo.shape import Shape
 from indexing.analysis import index_bits
@@ -36,6 +36,8 @@ class KernelBuilder(Evaluator):
         module = ir.Module.create(ir.Location.unknown())
         module.operation.attributes["sym_name"] = ir.StringAttr.get(name)
         builder = Builder(module, name, [memref_type(s.dtype, s.size) for s in shapes], config)
+        if config.located:
+            builder.location = builder.function.location = location_of(plan.hero)
         super().__init__(builder, self.spec.index_bits)
         self.builder.function.attributes["arg_attrs"] = ir.ArrayAttr.get(list(map(self._promises, arguments)))
 

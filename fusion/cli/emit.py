@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 from collections.abc import Iterator
+from dataclasses import replace
 
 from fusion.backends import backend_for
 from fusion.checking.export import to_hlo
@@ -19,6 +20,7 @@ from hlo.errors import FusionError
 from hlo.ir import Module
 from hlo.passes import pipeline
 from hlo.printer import print_module
+from hlo.provenance import Rank
 from hlo.read import DynamicShapeError, ElidedConstantError
 
 _STAGE_HELP = (
@@ -26,12 +28,14 @@ _STAGE_HELP = (
     "default), emitted (with the driver), llvm, asm, object, or the name of a pass. For a GPU: ptx, amdgcn or spirv, "
     "and launch (their description). `list` names them all"
 )
+_LOCATIONS_HELP = "print layers and lines as MLIR locations (default: if the source has the lines of a program)"
 _RUNNABLE = ("object", "ptx", "spirv")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_source_arguments(parser)
     parser.add_argument("--stage", default="mlir", help=_STAGE_HELP)
+    parser.add_argument("--locations", action=argparse.BooleanOptionalAction, help=_LOCATIONS_HELP)
     parser.add_argument("-o", "--output", metavar="FILE", default=STANDARD_STREAM, help="default: standard output")
 
 
@@ -46,7 +50,7 @@ def main(arguments: argparse.Namespace) -> int:
             raise
         module, elided = module_from(source, arguments, allow_elided=True), True
     names: list[str] = []
-    for name, text in _stages(module, options, arguments.kernel, wanted, elided):
+    for name, text in _stages(module, options, arguments, elided):
         names.append(name if name not in names else f"{name}.{sum(n.split('.')[0] == name for n in names) + 1}")
         if names[-1] == wanted:
             write_output(arguments.output, printable(text) if isinstance(text, str) else text)
@@ -58,9 +62,10 @@ def main(arguments: argparse.Namespace) -> int:
 
 
 def _stages(
-    module: Module, options: Options, kernel_name: str | None, wanted: str, elided: bool
+    module: Module, options: Options, arguments: argparse.Namespace, elided: bool
 ) -> Iterator[tuple[str, str | bytes]]:
-    """Each stage as it is reached. Text that takes work to make is left empty unless it is `wanted`."""
+    """Each stage as it is reached. Text that takes work to make is left empty unless it is the one wanted."""
+    kernel_name, wanted, located = arguments.kernel, arguments.stage, arguments.locations
     if not kernel_name:
         yield "imported", print_module(module) if wanted == "imported" else ""
         optimized = module
@@ -70,6 +75,11 @@ def _stages(
             optimized = optimized.map(lambda entry: with_signature(entry, module.entry))
             yield "hlo", to_hlo(optimized, not elided) if wanted == "hlo" else ""
     planned = plan(module, options)
+    if located is None:
+        heroes = (kernel.plan.hero for kernel in planned.kernels)
+        located = any(hero.source and hero.source.rank >= Rank.INSTALLED for hero in heroes)
+    if located and wanted not in _RUNNABLE:
+        planned = replace(planned, backend=replace(planned.backend, config=replace(planned.config, located=True)))
     kernels = [find_kernel(planned, kernel_name)] if kernel_name else planned.kernels
     if kernel_name:
         yield "hlo", to_hlo(_alone(kernels[0]), not elided) if wanted == "hlo" else ""

@@ -54,6 +54,7 @@ class BoundCall:
     def __init__(self, executable: Executable, inputs: Sequence[np.ndarray]) -> None:
         artifact = executable.artifact
         self.executable, self._handle = executable, executable.handle
+        executable.leave_out_of_report()
         self.inputs = checked_arguments(artifact.name, artifact.parameters, inputs)
         self.results = [allocate(shape) for shape in artifact.results]
         arrays = self.inputs + self.results
@@ -64,6 +65,7 @@ class BoundCall:
         """The same buffers for another build of the same module, so that both meet the same caches and pages."""
         other = copy.copy(self)
         other.executable, other._handle = executable, executable.handle
+        executable.leave_out_of_report()
         return other
 
     def __call__(self) -> None:

@@ -10,7 +10,7 @@ from hlo.passes.rewrite import rewrite
 
 def isolate_claimed(computation: Computation, config: Config) -> Computation:
     """The planner keeps a formed fusion whole, so the op reads stored operands and nothing is merged with it."""
-    claims = [emitter.claims for emitter in config.emitters if emitter.claims and emitter.name not in config.disable]
+    claims = [emitter.wants for emitter in config.emitters if emitter.claims and emitter.name not in config.disable]
 
     def isolate(op: Instruction) -> Instruction | None:
         if op.kind == "control" or op.opcode == "constant" or not any(claim(op) for claim in claims):

@@ -94,6 +94,12 @@ class Executable:
             self._profile.reset()
         return rows
 
+    def leave_out_of_report(self) -> None:
+        """For code that is profiled to be measured, and not for the table at the end of the process."""
+        self._load()
+        if self._profile:
+            self._profile.is_reported = False
+
     def _load(self) -> native.NativeProgram:
         with self._loading:
             if self._native is None:

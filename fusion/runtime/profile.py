@@ -52,6 +52,7 @@ class Profile:
         words = np.ctypeslib.as_array((ctypes.c_int64 * (1 + 2 * len(self.launches))).from_address(address))
         words[0] = ctypes.addressof(_log)
         self.totals, self.first_row = words[1:].reshape(-1, 2), address + words.itemsize
+        self.is_reported = True
         _clock(library)
         _profiles.append(self)
 
@@ -59,7 +60,7 @@ class Profile:
         """Let go of the code. A timeline tells launches by their addresses, so it is kept while one is recorded."""
         if not _log.capacity:
             self.totals, self.first_row, self._library = self.totals.copy(), 0, None
-            if not self.totals.any():
+            if not (self.is_reported and self.totals.any()):
                 _profiles.remove(self)
 
     def read(self) -> list[KernelTime]:
@@ -101,7 +102,7 @@ def print_report() -> None:
     sums: dict[tuple[str, str, str, Attribution], np.ndarray] = {}
     for profile in list(_profiles):
         for launch, totals in zip(profile.launches, profile.totals, strict=True):
-            if totals[0]:
+            if totals[0] and profile.is_reported:
                 key = profile.name, launch.name, launch.emitter, Attribution.of([launch.source])
                 sums[key] = sums.get(key, 0) + totals
         profile.reset()

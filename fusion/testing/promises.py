@@ -38,7 +38,7 @@ def broken_promise(plan: KernelPlan, record: StoreRecord) -> str | None:
 def _against_declaration(plan: KernelPlan, record: StoreRecord) -> str | None:
     """An emitter with loops of its own declares its work dimensions. One with no tile says nothing of their size."""
     work = plan.work
-    if work.groups not in (record.groups or [1]):
+    if not any(0 <= work.groups - count <= 1 for count in record.groups or [1]):  # a ragged group may follow the loop
         return f"declares {work}, and runs {' and '.join(map(str, record.groups)) or 1} work groups"
     covered = work.groups * work.items * math.prod(work.tile)
     least = max(value.shape.size for value in plan.fusion.outputs)

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from mlir import ir
 
 from hlo.provenance import Attribution, Rank, Source
 
@@ -72,3 +73,11 @@ def test_a_shared_kernel_names_what_its_layers_have_in_common():
     assert of("M/Block_0/key", "M/Block_1/query").layer == "M/Block_*/*"
     assert of("M/Block_0/Dense_0", "M/Dense_0")[::2] == ("M/**/Dense_0", ("/a/m.py:9", "/a/m.py:10"))
     assert of("M", "M").short_lines == "m.py:9,10"
+
+
+def test_the_mlir_has_layers_and_lines_as_locations(command):
+    text = command("emit", SOURCES["stablehlo"]())[1]
+    assert 'loc("Net/Dense_0/tanh"' in text and f'loc("{__file__}":{DENSE_LINE}:0)' in text
+    with ir.Context():
+        assert ir.Module.parse(text).operation.verify()
+    assert "loc(" not in command("emit", SOURCES["stablehlo"](), "--no-locations")[1]

@@ -29,7 +29,8 @@ def case(tmp_path):
 def emitter(body, work=None):
     """`body(kernel, output, value)` writes the kernel, with `value(position)` for the right elements."""
 
-    def emit(plan, kernel):
+    def emit(plan, checked):
+        kernel = checked._kernel  # some of the faults take more than the public members allow
         body(kernel, kernel.outputs[plan.hero], lambda at: kernel.value(plan.hero, (at,)))
 
     return Emitter("mine", lambda fusion, _: KernelPlan(fusion, fusion.outputs[0], work or WorkDimensions()), emit)

@@ -46,6 +46,12 @@ def test_a_later_compile_picks_a_record_up_even_past_the_code_cache(tmp_path):
     assert "dma_start" not in fusion.compile(SOURCE, cache_dir=tmp_path, variant="threads").kernels[0].mlir
 
 
+@pytest.mark.filterwarnings("error")
+def test_records_of_other_chips_are_passed_over_in_silence(tmp_path):
+    save_record(tmp_path, replace(record(Tuning(unroll=2)), cpu="pentium"))
+    assert not load_records(tmp_path, TARGET)
+
+
 @pytest.mark.parametrize(
     ("spoil", "reason"),
     [
@@ -53,7 +59,6 @@ def test_a_later_compile_picks_a_record_up_even_past_the_code_cache(tmp_path):
         (lambda text: "[]", "damaged"),
         (lambda text: text.replace('"unroll": 2', '"unroll": 4'), "damaged"),
         (lambda text: text.replace('"version": 1', '"version": 2'), "version 2"),
-        (lambda text: text.replace(f'"{TARGET.cpu}"', '"pentium"'), "another CPU"),
     ],
 )
 def test_a_bad_record_is_skipped_with_a_warning(tmp_path, spoil, reason):
