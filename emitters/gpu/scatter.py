@@ -1,7 +1,7 @@
 """The scatter emitter: threads cover the updates, and combine them into the operand's own buffer.
 
-A commutative combiner uses atomics. With any other the order matters, so one thread applies all the updates that
-could meet, in the order that the CPU does.
+A commutative combiner uses atomics. With any other the order matters, and is the CPU's. One thread applies a few
+updates that could meet. Many are sorted by the element that they reach, and each element gets a thread.
 """
 
 from __future__ import annotations
@@ -11,26 +11,29 @@ import math
 from mlir import ir
 
 from emitters.gpu.kernel import GpuKernel
-from emitters.gpu.target import THREADS, gpu_of
+from emitters.gpu.sort.bitonic import Order, Sorter, Source, Table
+from emitters.gpu.target import THREADS, GpuTarget, gpu_of
+from emitters.gpu.teams import Team, Teams
 from emitters.heroes.scatter import Axes, sole_scatter, window_origin, window_starts
-from emitters.heroes.solo import live_results
+from emitters.heroes.solo import live_results, position
 from emitters.ir.backend import Backend, Emitter
-from emitters.ir.building import groups, loop, loops, where
+from emitters.ir.building import allocate, groups, in_turn, loop, loops, where
 from emitters.ir.fusion import Fusion
 from emitters.ir.plan import KernelPlan, Refusal
-from emitters.ir.schedule import Primitive, Repeats, Role
+from emitters.ir.schedule import Access, Primitive, Repeats, Role, Schedule, Storage
 from emitters.values import elemental
 from emitters.values.buffer import Buffer
-from emitters.values.builder import Value
+from emitters.values.builder import Value, marks
 from emitters.values.monoid import commutative_opcodes
 from emitters.values.site import Site
 from hlo import dtypes
-from hlo.dtypes import PRED, U8
-from hlo.ir import post_order
-from indexing.expr import ZERO, Index, variable
-from indexing.reads import delinearize, identity_index, offset_in
+from hlo.dtypes import PRED, S32, U8, U64
+from hlo.ir import Instruction, post_order
+from indexing.expr import ZERO, Constraint, Expr, Index, variable
+from indexing.reads import delinearize, identity_index, linearize, offset_in
 
 LONGEST_SERIAL = 256  # an estimate: up to so many updates cost one thread about as much as a launch does
+_NUMBERS = 1 << 32
 
 # The kind of atomic for signed and for unsigned integers.
 _INTEGER_ATOMICS = {
@@ -69,6 +72,10 @@ def plan(fusion: Fusion, backend: Backend) -> KernelPlan | Refusal:
         aliases[fusion.outputs.index(result)] = fusion.inputs.index(op.operands[number])
     trusted = op["unique_indices"] and math.prod(axes.sizes(colliding)) > LONGEST_SERIAL
     serial = () if atomics or trusted else tuple(colliding)
+    sortable = op.shape.size < _NUMBERS and 0 < axes.updates[0].shape.size < Sorter.LONGEST
+    if math.prod(axes.sizes(serial)) > LONGEST_SERIAL and sortable:
+        schedule = _in_sorted_runs(axes, live, gpu_of(backend.config))
+        return KernelPlan(fusion, op, schedule, "it is a scatter whose order matters", aliases)
     parallel = tuple(axis for axis in range(axes.updates[0].shape.rank) if axis not in serial)
     count, width = math.prod(axes.sizes(parallel)), gpu_of(backend.config).subgroup
     if not axes.updates[0].shape.size:
@@ -97,6 +104,66 @@ def plan(fusion: Fusion, backend: Backend) -> KernelPlan | Refusal:
     core = Primitive(name, emit, (ZERO,), *axes.accesses(own, live.values()), cycles=1, repeats=Repeats.COMBINE)
     body = where(update, group * threads + thread, *loops(Role.SERIAL, steps, core))
     return KernelPlan(fusion, op, groups([group], *loop(Role.THREAD, thread, *body)), "it is a scatter", aliases)
+
+
+def _in_sorted_runs(axes: Axes, live: dict[int, Instruction], gpu: GpuTarget) -> Schedule:
+    """A record is the offset that an update reaches, and then its number. Windows move as one along the `free` axes."""
+    op, colliding, rank = axes.op, colliding_axes(axes), axes.updates[0].shape.rank
+    batching = [axis for axis in axes.of_indices.values() if axis not in colliding]
+    numbered, free = [*batching, *colliding], [a for a in range(rank) if a not in (*batching, *colliding)]
+    count, width = (math.prod(axes.sizes(each)) for each in (numbered, free))
+    table, teams, size = Table.of([U64], 1, count), Teams.of(gpu, count * width), op.shape.size
+
+    def source_of(number: Expr, within: Expr = ZERO) -> Index:
+        places = (*delinearize(number, axes.sizes(numbered)), *delinearize(within, axes.sizes(free)))
+        return axes.source(dict(zip((*numbered, *free), places, strict=True)))
+
+    def target_of(kernel: GpuKernel, source: Index) -> tuple[Index, Value]:
+        starts, inside = window_starts(kernel, axes, dict(enumerate(source)))
+        starts = {d: inside.select(start, 0) for d, start in starts.items()}
+        return axes.target(window_origin(kernel, axes, starts), source), inside
+
+    def record(kernel: GpuKernel, _: Expr, number: Expr) -> list[Value]:
+        target, inside = target_of(kernel, source_of(number))
+        offset = inside.select(kernel.indices.value(linearize(target, op.dims)).to(U64), size)
+        return [offset * _NUMBERS + kernel.indices.value(number).to(U64)]
+
+    def emit(kernel: GpuKernel, site: Site) -> None:
+        builder, buffers = kernel.builder, [kernel.outputs[result] for _, result in sorted(live.items())]
+
+        def word(place: Value) -> Value:
+            return table.load(kernel, ZERO, position(kernel, place.max(0).min(count - 1), count))[0]
+
+        def source_at(place: Value) -> Index:
+            return source_of(position(kernel, word(place) % _NUMBERS, count), task % width)
+
+        def combine(carried: list[Value]) -> list[Value]:
+            source = source_at(carried[0])
+            updates = [kernel.value(update, source) for update in axes.updates]
+            return [carried[0] + 1, *elemental.call(op["body"], [*carried[1:], *updates])]
+
+        with Team(teams, kernel, site).storing() as task:
+            first = kernel.indices.value(task // width).to(S32)
+            offset = word(first) / _NUMBERS
+            with builder.when((offset < size) & (first.eq(0) | (word(first - 1) / _NUMBERS).ne(offset))):
+                target = target_of(kernel, source_at(first))[0]
+                end, *values = builder.while_(
+                    [first, *(buffer.load(target) for buffer in buffers)],
+                    lambda carried: (carried[0] < count) & (word(carried[0]) / _NUMBERS).eq(offset),
+                    combine,
+                )
+                end.raw.owner.attributes[marks.TRIPS] = builder.attribute(f"{count} : i64")
+                for buffer, value in zip(buffers, values, strict=True):
+                    buffer.store(target, value)
+
+    def indices(_: Expr, number: Expr, *where: Constraint) -> list[Access]:
+        return [read._replace(where=where) for read in axes.accesses(source_of(number), ())[0][len(axes.updates) :]]
+
+    reads, writes = axes.accesses(source_of(teams.task // width, teams.task % width), live.values(), teams.is_real)
+    core = Primitive("combine the updates of an element in order", emit, (ZERO,), reads, writes, 1, Repeats.COMBINE)
+    order = Order((U64,), lambda _, __, a, b: ([a[0].min(b[0])], [a[0].max(b[0])]))
+    sort = Sorter(gpu, order, 1).schedule(Source(count, record, indices), table.sink)
+    return allocate(Storage.ARENA, table.arrays, *in_turn(sort, teams.schedule(core)))
 
 
 def _combine_atomically(kernel: GpuKernel, buffer: Buffer, index: Index, opcode: str, update: Value) -> None:

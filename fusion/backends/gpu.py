@@ -12,8 +12,12 @@ from mlir import ir
 
 from emitters.gpu.backend import GpuBackend
 from emitters.gpu.linalg import workspace_bytes
+from emitters.gpu.matmul import LEAST_SIDE, SMALL_TILE
+from emitters.gpu.matmul.attention import choose_attention
+from emitters.gpu.matmul.tensor_cores import is_tf32
 from emitters.gpu.scatter import LONGEST_SERIAL, colliding_axes
 from emitters.gpu.target import gpu_of
+from emitters.heroes.nanokernel.product import accumulator_of
 from emitters.heroes.scatter import Axes
 from emitters.ir.reductions import fold_length
 from emitters.values.monoid import Monoid
@@ -25,11 +29,13 @@ from fusion.gpu.executable import DescribedExecutable, build_for_gpu
 from fusion.gpu.resources import kernel_resources
 from fusion.options import Options
 from fusion.planning import scans
+from fusion.planning.attention import form_attention
 from fusion.planning.blocked_solvers import in_blocks
 from fusion.planning.counts import kernel_cost
 from fusion.planning.kernels import SharedKernel
 from fusion.planning.planned import Planned
 from fusion.planning.prepare import in_parts, in_short_chains, own_fills
+from fusion.planning.products import dot_in_parts
 from fusion.runtime.artifact import Artifact
 from fusion.runtime.executable import Executable
 from fusion.stopwatch import Stopwatch
@@ -40,11 +46,14 @@ from hlo.errors import UnsupportedError
 from hlo.ir import Computation, Instruction
 from hlo.passes.rewrite import rewrite
 from hlo.shape import Shape
+from indexing.reads import range_sizes
+from indexing.rounding import power_of_two_above
 
 # Estimates.
 _ENOUGH_GROUPS = 256
 _ROW_PART = 8192  # elements of a long row that one group folds
 _COLUMN_PART = 256  # and of a long column
+_DOT_PART = 512  # and of the depth of a product
 _COLUMNS_IN_A_GROUP = 128
 _SCANNED_ROW_PART, _SCANNED_COLUMN_PART = 2048, 128
 _LEAST_COLUMNS = 32  # fewer than a group of a column reduction takes are folded as rows
@@ -65,8 +74,12 @@ class Gpu(GpuBackend, CompilingBackend):
                 raise UnsupportedError(f"{op.opcode} has no emitter for target {config.target.name}", op)
         if config.strict_ieee and config.target.name == "vulkan":
             raise UnsupportedError("Vulkan cannot honour strict_ieee: a driver may flush subnormals")
+        if not config.strict_ieee and "matmul" not in config.disable:
+            computation = form_attention(computation, self._takes_attention)
         for rule in (
             self._in_blocks,
+            self._split_dot,
+            _own_roundings,
             _split_scan,
             in_short_chains,
             _split_reduction,
@@ -82,6 +95,28 @@ class Gpu(GpuBackend, CompilingBackend):
             return fits and min(height, width) <= _LARGEST_BLOCK
 
         return in_blocks(op, is_small)
+
+    def _takes_attention(self, dot: Instruction, attention: Instruction) -> bool:
+        """Tensor cores round the weights to the values' type, so the program must have done that too."""
+        alike = dot.operands[0].dtype is dot.operands[1].dtype
+        return alike and choose_attention(attention, set(attention.operands), self.config) is not None
+
+    def _split_dot(self, op: Instruction) -> Instruction | None:
+        """A long dot with too few results to fill the device, as a batch of shorter ones."""
+        if op.opcode != "dot" or not op.shape.size or not accumulator_of(op) or not op.operands[0].shape.size:
+            return None
+        depth, batch = max(range_sizes(op), default=1), math.prod(op.dims[: len(op["lhs_batch"])])
+        sides = [operand.shape.size // (batch * math.prod(range_sizes(op))) for operand in op.operands]
+        wide = sides.index(max(sides))
+        if min(sides) >= LEAST_SIDE:
+            groups = batch * math.prod(-(-side // SMALL_TILE) for side in sides)
+        elif op.operands[wide].shape.rank - 1 in op[("lhs_contracting", "rhs_contracting")[wide]]:
+            groups, depth = op.shape.size, depth // _ROW_PART * _DOT_PART
+        else:
+            groups = -(-op.shape.size // _COLUMNS_IN_A_GROUP)
+        units = gpu_of(self.config).units
+        parts = min(power_of_two_above(-(-2 * units // groups)), depth // _DOT_PART)
+        return dot_in_parts(op, 1 << parts.bit_length() - 1) if groups < units and parts > 1 else None
 
     def prepare_formed(self, body: Computation) -> Computation:
         return self.prepare(body)
@@ -135,6 +170,13 @@ def _split_reduction(op: Instruction) -> list[Instruction] | None:
     if groups >= _ENOUGH_GROUPS or fold_length(op) < 4 * part or 2 * step > dims[reduced[0]]:
         return None
     return in_parts(op, reduced[0], step)
+
+
+def _own_roundings(op: Instruction) -> Instruction | None:
+    """A product sees that its operands are tf32 only if it rounds them itself."""
+    if op.opcode not in ("dot", "convolution") or not all(map(is_tf32, op.operands)):
+        return None
+    return op.replace(operand.replace() for operand in op.operands)
 
 
 def _split_scan(op: Instruction) -> Instruction | None:

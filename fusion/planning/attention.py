@@ -6,6 +6,7 @@ Reshapes and transposes may lie between the steps, so the pattern is matched on 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 from emitters.heroes.nanokernel.attention import MOST_FEATURES, products_of
 from emitters.values.monoid import commutative_opcodes
@@ -23,10 +24,16 @@ _LEAST_QUERIES, _LEAST_KEYS = 16, 32
 _Element = tuple[Instruction, Index]
 
 
-def form_attention(computation: Computation) -> Computation:
-    """An `attention` is its body's last dot, with a softmax along the contracted dimension of operand `logits`."""
+def form_attention(
+    computation: Computation, takes: Callable[[Instruction, Instruction], bool] | None = None
+) -> Computation:
+    """An `attention` is its body's last dot, with a softmax along the contracted dimension of operand `logits`.
+
+    `takes(dot, attention)` may turn one down.
+    """
     dots = [op for op in computation.instructions if op.opcode == "dot"] if _has_exp(computation) else []
     found = {dot: match for dot in dots for side in (0, 1) if (match := _match(dot, side, computation))}
+    found = {dot: match for dot, match in found.items() if not takes or takes(dot, match)}
     if not found:
         return computation
     new: dict[Instruction, Instruction] = {}

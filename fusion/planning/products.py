@@ -47,8 +47,14 @@ def _split_long_dot(op: Instruction) -> Instruction | None:
     sizes, dtype = range_sizes(op), accumulator_of(op)
     if not dtype or op.shape.size * math.prod(sizes) < _LONG_PRODUCTS or max(sizes) < _PARTS * _LEAST_PART:
         return None
+    return dot_in_parts(op, _PARTS)
+
+
+def dot_in_parts(op: Instruction, count: int) -> Instruction:
+    """A batch of `count` dots, along parts of the longest contracted dimension, and their sum."""
+    sizes, dtype = range_sizes(op), accumulator_of(op) or op.dtype
     number = sizes.index(max(sizes))
-    step, rest = divmod(sizes[number], _PARTS)
+    step, rest = divmod(sizes[number], count)
 
     def partial_sums(start: int, parts: int, size: int) -> Instruction:
         operands, numbers = [], {}
@@ -60,7 +66,7 @@ def _split_long_dot(op: Instruction) -> Instruction | None:
             numbers[f"{side}_contracting"] = tuple(d + (d >= axis) for d in op[f"{side}_contracting"])
         return op.replace(operands, Shape(dtype, (parts, *op.dims)), **numbers)
 
-    sums = [partial_sums(0, _PARTS, step), *([partial_sums(_PARTS * step, 1, rest)] if rest else [])]
+    sums = [partial_sums(0, count, step), *([partial_sums(count * step, 1, rest)] if rest else [])]
     (total,) = ops.reduce([ops.concatenate(sums, 0)], [ops.constant(0, dtype)], [0], ops.reducer("add", dtype))
     return ops.convert(total, op.dtype)
 

@@ -7,6 +7,16 @@ import ctypes
 import ml_dtypes
 import numpy as np
 
+_FACTORS = {
+    "bf16": (ml_dtypes.bfloat16, ml_dtypes.bfloat16),
+    "f32.f32": (np.float16, np.float16),
+    "tf32": (np.float32, np.float32),
+    "s8": (np.int8, np.int8),
+    "u8": (np.uint8, np.uint8),
+    "s8.u8": (np.int8, np.uint8),
+    "u8.s8": (np.uint8, np.int8),
+}
+
 
 class EmulationError(Exception):
     """The code did something that is undefined on a GPU."""
@@ -27,23 +37,37 @@ def together(name: str, slots: np.ndarray) -> np.ndarray:
         matrices = np.frombuffer(lines, np.uint16).reshape(4, 8, 8)
         matrices = matrices.swapaxes(1, 2) if ".trans" in name else matrices
         return np.ascontiguousarray(matrices).view(np.uint32).reshape(4, 32).T
-    if name.startswith("nvvm.mma.m16n8k16.row.col"):
-        return _mma(words, ml_dtypes.bfloat16 if name.endswith("bf16") else np.float16).view(np.uint32)
+    if name.startswith("nvvm.mma.m16n8k"):
+        return _mma(words, *_FACTORS[name.partition("row.col.")[2]]).view(np.uint32)
     raise EmulationError(f"{name} is not emulated")
 
 
-def _mma(words: np.ndarray, dtype: type) -> np.ndarray:
-    """The fragments of m16n8k16, as the PTX manual lays them out."""
-    factors = np.ascontiguousarray(words[:, :6]).view(dtype).astype(np.float64)
+def _mma(words: np.ndarray, a_type: type, b_type: type) -> np.ndarray:
+    """The fragments of m16n8k8, m16n8k16 and m16n8k32, as the PTX manual lays them out."""
+    factors, each = np.ascontiguousarray(words[:, :6]), 4 // np.dtype(a_type).itemsize
+    if a_type is np.float32:
+        factors &= 0xFFFF_E000  # tf32 ignores the rest
     group, member = np.arange(32) // 4, np.arange(32) % 4
-    a, b = np.empty((16, 16)), np.empty((16, 8))
-    for i in range(8):
-        a[group + (8 if i in (2, 3, 6, 7) else 0), member * 2 + i % 2 + (8 if i >= 4 else 0)] = factors[:, i]
-    for i in range(4):
-        b[member * 2 + i % 2 + (8 if i >= 2 else 0), group] = factors[:, 8 + i]
+    a, b = np.empty((16, 8 * each)), np.empty((8 * each, 8))
+    for i in range(4 * each):
+        register = i // each
+        a[group + register % 2 * 8, (register // 2 * 4 + member) * each + i % each] = factors.view(a_type)[:, i]
+    for i in range(2 * each):
+        b[(i // each * 4 + member) * each + i % each, group] = factors.view(b_type)[:, 4 * each + i]
+    sums = np.ascontiguousarray(words[:, 6:10]).view(np.int32 if each == 4 else np.float32)
     with np.errstate(all="ignore"):
-        product = np.stack([(a @ b)[group + (8 if i >= 2 else 0), member * 2 + i % 2] for i in range(4)], 1)
-        return (product + np.ascontiguousarray(words[:, 6:10]).view(np.float32)).astype(np.float32)
+        total = sums + np.stack([(a @ b)[group + i // 2 * 8, member * 2 + i % 2] for i in range(4)], 1)
+        return total.astype(np.int64).astype(np.int32) if each == 4 else total.astype(np.float32)
+
+
+def alone(name: str, slots: bytes) -> bytes | None:
+    """The result of an intrinsic that is a function of its arguments, or else None."""
+    words = np.frombuffer(slots, np.uint32)[::2]
+    if name == "nvvm.prmt" and not words[2] & 0x8888:
+        return bytes(words[:2].tobytes()[words[2] >> shift & 7] for shift in (0, 4, 8, 12))
+    if name in ("nvvm.ff2bf16x2.rn", "nvvm.ff2f16x2.rn"):  # the first operand becomes the upper half
+        return words[1::-1].view(np.float32).astype(ml_dtypes.bfloat16 if "bf16" in name else np.float16).tobytes()
+    return None
 
 
 def aligned(address: int, size: int) -> int:

@@ -17,7 +17,7 @@ import numpy as np
 from greenlet import getcurrent, greenlet
 
 from fusion.devices.launcher import dynamic_bytes
-from tools.gpu_emulator.intrinsics import EmulationError, aligned, together
+from tools.gpu_emulator.intrinsics import EmulationError, aligned, alone, together
 from tools.gpu_emulator.retarget import DYNAMIC_ROOM, SLOT, SLOTS, HostModule
 
 _POISON = 0xFF  # in every byte, this is NaN in each float type
@@ -141,7 +141,7 @@ class Machine:
                 for copy in thread.committed.pop(0):
                     ctypes.memmove(*copy)
         else:
-            return None
+            return alone(name, slots)
         return b""
 
 

@@ -61,7 +61,8 @@ def stores_operand(op: Instruction, number: int) -> bool:
     """Whether the arithmetic behind an operand of a claimed op is better done before its kernel.
 
     It is free as the epilogue of the product that it follows. And A would be staged anyway, where a stored value can
-    serve other users too. Widening stays with the product, which then reads fewer bytes.
+    serve other users too. Widening stays with the product, which then reads fewer bytes, and so does rounding,
+    which may allow a faster multiplier.
     """
     operand = op.operands[number]
     chain, stack = {operand}, [operand]
@@ -71,7 +72,7 @@ def stores_operand(op: Instruction, number: int) -> bool:
             stack += set(step.operands) - chain
             chain.update(step.operands)
     arithmetic = [step for step in chain if step.kind == "elementwise"]
-    if not arithmetic or any(step.opcode == "convert" for step in arithmetic):
+    if not arithmetic or any(step.opcode in ("convert", "reduce_precision") for step in arithmetic):
         return False
     if any(map(claims, chain)):
         return True

@@ -238,7 +238,7 @@ def _runs_along_keys(mixing: Product, scores: Instruction, fusion: Fusion) -> bo
     return any(o.coefficient(mixing.depth[0]) == 1 and o.coefficient(mixing.columns[-1]) > 1 for o in offsets)
 
 
-def _power_below_reciprocal(total: Value) -> Value:
+def power_below_reciprocal(total: Value) -> Value:
     """The power of two that takes a total of 1 or more into [1/2, 1)."""
     form = format_of(total.dtype)
     exponent = as_unsigned(total.max(1)) & form.sign_bit - (1 << form.mantissa_bits)
@@ -348,8 +348,8 @@ class _WorkGroup:
         earlier = self.statistics.load(places[1])
         total = earlier * factor + total
         self.statistics.store_all(zip(places, (maximum, total), strict=True))
-        scale = _power_below_reciprocal(total)
-        factor = factor * (scale / _power_below_reciprocal(earlier))
+        scale = power_below_reciprocal(total)
+        factor = factor * (scale / power_below_reciprocal(earlier))
         with kernel.loop(0, count) as key:
             scores.store((margin + key, self.lanes), scores.load((margin + key, self.lanes)) * scale)
         with kernel.loop(0, self.sums.shape.dims[1]) as feature:
@@ -383,7 +383,7 @@ class _WorkGroup:
         kernel, side, lanes = self.kernel, self.chosen.mixing, lane(self.width)
         rows, features = side.brgemm.block.rows, self.mixing.sizes[1]
         total = self.statistics.load((slot, constant(1), lanes))
-        scale = 1.0 / (total * _power_below_reciprocal(total))
+        scale = 1.0 / (total * power_below_reciprocal(total))
         with kernel.loop(0, side.tiles) as tile:
             top = window_start(kernel, tile, rows, features)
             with kernel.loop(tile * rows, top + rows, range(features)) as feature:

@@ -338,7 +338,8 @@ class KernelWriter(Arithmetic):
             return read()[1:]
         else:
             write(x)
-            self._loop(_LONGEST_WHILE, condition, lambda: write(self._block(blocks[1], read())))
+            trips = op.attributes[marks.TRIPS].value if marks.TRIPS in op.attributes else _LONGEST_WHILE
+            self._loop(trips, condition, lambda: write(self._block(blocks[1], read())))
         return read()
 
     def _loop(self, trips: int, condition: Callable[[], int], body: Callable[[], None]) -> None:

@@ -7,6 +7,7 @@ import pytest
 from jax import lax
 
 from emitters.gpu.target import GpuTarget
+from emitters.ir.schedule import forks, group_count
 from fusion.gpu.exits import generate
 from tools.gpu_emulator.running import emulated, plan_for
 
@@ -148,6 +149,78 @@ def test_narrow_products_use_tensor_cores_on_cuda(on_gpu, draw, target, dtype, s
     arguments = [draw(*map(sizes.get, letters), dtype=dtype) for letters in spec[:5].split(",")]
     (plan,) = on_gpu(lambda a, b: jnp.einsum(spec, a, b, preferred_element_type=np.float32), *arguments)
     assert ("tensor cores, with asynchronous copies" in text_of([plan])) == (target == "cuda")
+
+
+@pytest.mark.parametrize("target", ["cuda"])
+@pytest.mark.parametrize(
+    "left, right, spec",
+    [(np.int8, np.int8, "mk,kn->mn"), (np.uint8, np.int8, "km,nk->mn"), (np.float32, np.float32, "km,kn->mn")],
+)
+def test_bytes_and_tf32_use_tensor_cores_in_deep_pipelines(on_gpu, draw, left, right, spec):
+    def product(a, b):
+        if left is np.float32:
+            a, b = (lax.reduce_precision(x, 8, 10) for x in (a, b))
+        numbers = (((spec.index("k"),), (spec[3:].index("k"),)), ((), ()))
+        return lax.dot_general(a, b, numbers, preferred_element_type=np.float32 if left is np.float32 else np.int32)
+
+    sizes = {"m": 24, "k": 20 if left is np.float32 else 272, "n": 44}
+    arguments = [
+        draw(*map(sizes.get, side), dtype=t) for side, t in zip((spec[:2], spec[3:5]), (left, right), strict=True)
+    ]
+    (plan,) = on_gpu(product, *arguments)
+    assert "by tensor cores" in (text := str(plan.schedule_lines())) and (left is np.float32 or "4 stages" in text)
+
+
+def test_a_product_is_tf32_only_if_its_algorithm_says_so(draw):
+    def schedule(precision):
+        traced = jax.jit(lambda x: (y := jnp.dot(x, x, precision=precision), y + x)).trace(draw(256, 256))
+        lowered = traced.lower(lowering_platforms=("cuda",))
+        return str([kernel.plan.schedule_lines() for kernel in plan_for(lowered, "cuda").kernels])
+
+    assert "tensor cores" in schedule(lax.DotAlgorithmPreset.TF32_TF32_F32) and "tensor cores" not in schedule(None)
+
+
+@pytest.mark.parametrize("target, dtype", [("cuda", BF16), ("rocm", np.float32), ("vulkan", np.float32)])
+def test_attention_is_one_kernel(on_gpu, draw, dtype):
+    def attention(q, k, v, bias):
+        scores = jnp.einsum("qd,kd->qk", q, k, preferred_element_type=np.float32) * 0.3 + bias
+        weights = jax.nn.softmax(jnp.where(jnp.arange(75) >= jnp.arange(20)[:, None] * 3.5, scores, -np.inf))
+        return jnp.dot(weights.astype(dtype), v, preferred_element_type=np.float32) * 1e-37
+
+    arguments = draw(20, 12, dtype=dtype), draw(75, 12, dtype=dtype), (abs(draw(75, 10)) * 5e37).astype(dtype)
+    (plan,) = on_gpu(attention, *arguments, draw(20, 75), rtol=1e-2 if dtype is BF16 else 1e-5)
+    assert ("tensor cores" in str(plan.schedule_lines())) == (dtype is BF16)
+
+
+def test_an_ordered_scatter_has_a_thread_for_each_element(on_gpu, draw):
+    def function(x, i, updates):
+        numbers = lax.ScatterDimensionNumbers((1, 2), (), (0,))
+        return lax.scatter_sub(x, i, updates, numbers, mode="drop"), x[:, 0].at[i[:, 0].repeat(2)].apply(
+            lambda v: v * 3 + 1
+        )
+
+    arguments = draw(9, 2, dtype=np.int32), draw(140, 1, dtype=np.int32) // 5, draw(140, 2, 2, dtype=np.int32)
+    assert [len(forks(plan.schedule)) for plan in on_gpu(function, *arguments) if plan.emitter == "scatter"] == [2, 2]
+
+
+@pytest.mark.parametrize(
+    "function, shapes",
+    [
+        (jnp.cumsum, [(1 << 22,)]),
+        (jax.nn.softmax, [(4, 1 << 20)]),
+        (jnp.dot, [(64, 1 << 18), (1 << 18, 64)]),
+        (jnp.dot, [(8192,), (8192, 8192)]),
+        (jnp.sort, [(1 << 20,)]),
+    ],
+)
+def test_few_long_lines_still_fill_the_device(function, shapes):
+    lowered = jax.jit(function).lower(*(jax.ShapeDtypeStruct(shape, np.float32) for shape in shapes))
+    main = plan_for(lowered, "cuda", arch="sm_90").kernels[0]
+    assert min(map(group_count, forks(main.plan.schedule))) >= 132
+
+
+def test_a_long_product_with_few_results_is_split(on_gpu, draw):
+    assert len(on_gpu(jnp.dot, draw(4, 1030), draw(1030, 8), rtol=1e-4)) > 1
 
 
 def test_control_flow_is_sequenced_by_the_host(on_gpu, draw):
