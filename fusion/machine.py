@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 
 _CGROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
@@ -13,7 +14,13 @@ _CGROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 def usable_cpus() -> int:
     """How many CPUs this process can keep busy, given its affinity and its cgroups' quotas."""
     cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min([cpus, *cpu_quotas()])
+    return min([cpus, *_own_quotas()])
+
+
+@cache
+def _own_quotas() -> tuple[int, ...]:
+    """Reading them takes 0.4 ms, and each compile asks."""
+    return tuple(cpu_quotas())
 
 
 def usable_memory_bytes() -> int:

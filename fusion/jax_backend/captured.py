@@ -7,25 +7,21 @@ the compiler never sees their values, and its code serves any others of the same
 from __future__ import annotations
 
 import hashlib
-import re
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
-from jaxlib.mlir import ir
+from jaxlib.mlir import ir, passmanager
 
-_PRINTED_ELEMENTS = 1024  # a larger constant is left out of a module's text, since its bytes are faster to hash
 _LIFTED_BYTES = 1 << 20  # the passes look into no constant of this size, and it takes 0.5 ms to hash
-
-_RESOURCE = "dense_resource<"  # what stands for a constant that is left out, or whose data lies outside the module
-_UNCHANGEABLE_CALLEE = re.compile(r"decomposition = @|called_computations = \[@")
 
 
 @dataclass(frozen=True)
 class Captured:
-    """`digest` covers all of a module but its locations and the values of `lifted`. It is None if nothing can."""
+    """`digest` covers all of a module but its locations and the values of `lifted`."""
 
-    digest: bytes | None
+    digest: bytes = b""
     lifted: tuple[Any, ...] = ()  # attributes
 
     @property
@@ -33,44 +29,40 @@ class Captured:
         return tuple(np.asarray(memoryview(attribute)) for attribute in self.lifted)
 
 
-UNKNOWN = Captured(None)
+UNKNOWN = Captured()
 
 
 def find_captured(module: Any, may_lift: bool) -> Captured:
-    text = _text(module, _PRINTED_ELEMENTS)
-    constants = _large_constants(module) if _RESOURCE in text else []
-    if len(constants) != text.count(_RESOURCE):
-        text, constants = _text(module, None), []
-        if _RESOURCE in text:
-            return UNKNOWN
-    digest, lifted = hashlib.sha256(text.encode()), dict[Any, int]()
-    may_lift = may_lift and bool(constants) and not _UNCHANGEABLE_CALLEE.search(text)
-    for attribute in constants:
-        if may_lift and memoryview(attribute).nbytes >= _LIFTED_BYTES:
-            digest.update(lifted.setdefault(attribute, len(lifted)).to_bytes(8))
-        else:
-            digest.update(np.asarray(memoryview(attribute)).data)
+    copy, digest, lifted = module.operation.clone(ip=False), hashlib.sha256(), dict[Any, int]()
+    with module.context:
+        manager = passmanager.PassManager.parse("builtin.module(strip-debuginfo)")
+        manager.enable_verifier(False)
+        manager.run(copy)
+        for op in _liftable(copy) if may_lift else ():
+            number = lifted.setdefault(op.attributes["value"], len(lifted))
+            op.attributes["value"] = ir.DenseElementsAttr.get(np.array(number))
+    copy.write_bytecode(SimpleNamespace(write=digest.update))
+    copy.erase()
     return Captured(digest.digest(), tuple(lifted))
 
 
-def _text(module: Any, most_elements: int | None) -> str:
-    return module.operation.get_asm(
-        large_elements_limit=most_elements, print_generic_op_form=True, use_local_scope=True, assume_verified=True
-    )
-
-
-def _large_constants(module: Any) -> list[Any]:
-    """The values of those that are left out of the text, if their types have the buffer protocol."""
-    found = []
+def _liftable(module: Any) -> list[Any]:
+    """The large constants, unless a function is referred to by something that cannot pass it further arguments."""
+    found: dict[str, list[Any]] = {"stablehlo.constant": [], "stablehlo.composite": [], "stablehlo.custom_call": []}
+    advance = ir.WalkResult.ADVANCE
 
     def visit(op: Any) -> Any:
-        value = value_of(op)
-        if value is not None and len(value) > _PRINTED_ELEMENTS and not value.is_splat and _has_buffer(value):
-            found.append(value)
-        return ir.WalkResult.ADVANCE
+        if op.name in found:
+            found[op.name].append(op)
+        return advance
 
-    module.operation.walk(visit)
-    return found
+    module.walk(visit)
+    constants, composites, calls = found.values()
+    if composites or any(
+        "called_computations" in op.attributes and len(op.attributes["called_computations"]) for op in calls
+    ):
+        return []
+    return [op for op in constants if _buffer_bytes(value_of(op)) >= _LIFTED_BYTES]
 
 
 def value_of(op: Any) -> Any:
@@ -81,8 +73,9 @@ def value_of(op: Any) -> Any:
     return value if isinstance(value, ir.DenseElementsAttr) else None
 
 
-def _has_buffer(attribute: Any) -> bool:
+def _buffer_bytes(attribute: Any) -> int:
+    """0 for a splat, and for a type that the bindings give no buffer of."""
     try:
-        return bool(memoryview(attribute).nbytes)
+        return 0 if attribute is None or attribute.is_splat else memoryview(attribute).nbytes
     except (BufferError, TypeError, ValueError):
-        return False
+        return 0

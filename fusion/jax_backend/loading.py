@@ -36,7 +36,7 @@ def load_or_compile(request: Request, on_cuda: bool) -> Any:
     _check_target(options, on_cuda)
     captured = UNKNOWN if on_cuda else find_captured(request.module, may_lift=len(request.devices) == 1)
     # No key covers an outside emitter, a profile names the user's lines, and processes must agree on their keys.
-    reusable = captured.digest and not (options.emitters or options.profile or request.spans_processes)
+    reusable = not (on_cuda or options.emitters or options.profile or request.spans_processes)
     slot: Slot[Entry] = Slot(
         options.cache_dir if reusable else None,
         lambda: ("jax", captured.digest, request.options_digest, digest_of(options), digest_of(options.config())),

@@ -101,7 +101,7 @@ class Batch:
             for op in (*self._new_private_ops(member, number), *member.public.values()):
                 body.append(op)
         self.exports = _exports(members)
-        self.pieces, self.declared = pieces, declared
+        self.pieces, self.declared, self.is_last = pieces, declared, False
         cold = all(member.cold for member in members)
         self.effort = Effort.COLD if cold else Effort.INLINING if self.inlined else Effort.NORMAL
 
@@ -181,7 +181,9 @@ def make_batches(modules: Iterable[ir.Module], pieces: Pieces, exports: list[str
         ops[kind] += BATCH_OPS if joined else _count_ops(first)
         if ops[kind] >= BATCH_OPS:
             yield from take("nanokernels", kind)
-    yield from take("nanokernels", "other", "cold")
+    for batch in take("nanokernels", "cold", "other"):
+        batch.is_last = not waiting
+        yield batch
 
 
 def _groups(modules: Iterable[ir.Module]) -> Iterator[list[Symbols]]:

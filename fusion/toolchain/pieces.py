@@ -11,6 +11,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from types import SimpleNamespace
 from typing import NamedTuple
 
 from mlir import ir
@@ -50,22 +51,25 @@ class Pieces:
 
     def identify(self, modules: Sequence[ir.Module]) -> str:
         """The name of the piece that `modules` make up."""
-        return self._digest("\n".join(map(_text, modules)))
+        digest = hashlib.sha256()
+        for module in modules:
+            if "sym_name" in module.operation.attributes:
+                del module.operation.attributes["sym_name"]
+            module.operation.write_bytecode(SimpleNamespace(write=digest.update))
+        content = digest.hexdigest()
+        self._repeats[content] += 1  # no object may name one symbol twice
+        return f"k{self._repeats[content]}_{content}"[: len(_ANONYMOUS) + _DIGITS]
 
     def identify_kernel(self, module: ir.Module, function: ir.Operation) -> str:
         """The same for a module with one public function. If that is anonymous, it takes the piece's name."""
         old = function.attributes["sym_name"].value
         if not old.startswith(_ANONYMOUS):
             return self.identify([module])
-        name = self._digest(_text(module).replace(old, ""))
-        self._names[old.encode()] = name.encode()
+        function.attributes["sym_name"] = ir.StringAttr.get(_ANONYMOUS)
+        name = self.identify([module])
         function.attributes["sym_name"] = ir.StringAttr.get(name)
+        self._names[old.encode()] = name.encode()
         return name
-
-    def _digest(self, text: str) -> str:
-        digest = hashlib.sha256(text.encode()).hexdigest()
-        self._repeats[digest] += 1  # no object may name one symbol twice
-        return f"k{self._repeats[digest]}_{digest}"[: len(_ANONYMOUS) + _DIGITS]
 
     def find(self, name: str) -> bool:
         slot = self._slots[name] = Slot(self._folder, lambda: ("piece", name, self._config))
@@ -82,7 +86,3 @@ class Pieces:
         """All that was found or kept, ready to link."""
         distinct = dict.fromkeys(image for _, piece in sorted(self.found.items()) for image in piece.objects)
         return tuple(_ANONYMOUS_NAME.sub(lambda old: self._names.get(old[0], old[0]), image) for image in distinct)
-
-
-def _text(module: ir.Module) -> str:
-    return module.operation.get_asm(print_generic_op_form=True, assume_verified=True)

@@ -49,7 +49,7 @@ def compile_objects(
                 if instrument:
                     instrument(batch.module)
                     lowering.verify(batch.module, "after instrumenting")
-                job = _start(workers, LlvmModule(batch.module, config.target, batch.effort))
+                job = _start(workers, LlvmModule(batch.module, config.target, batch.effort), batch.is_last)
                 jobs.append((batch.pieces, batch.declared, calls_pool, job))
         for names, declared, calls_pool, job in jobs:
             shared = (image for name in sorted(declared & pieces.found.keys()) for image in pieces.found[name].objects)
@@ -132,7 +132,7 @@ def _lower(batch: Batch, config: Config, linkage: str = "external") -> bool:
     return calls_pool
 
 
-def _start(workers: ThreadPoolExecutor, module: LlvmModule) -> Future[bytes]:
+def _start(workers: ThreadPoolExecutor, module: LlvmModule, is_last: bool) -> Future[bytes]:
     def generate() -> bytes:
         try:
             module.optimize()
@@ -140,8 +140,9 @@ def _start(workers: ThreadPoolExecutor, module: LlvmModule) -> Future[bytes]:
         finally:
             module.close()
 
-    if threading.main_thread().is_alive():
+    # After the last batch this thread would only wait, and executors refuse work once Python has begun to exit.
+    if not is_last and threading.main_thread().is_alive():
         return workers.submit(generate)
-    job: Future[bytes] = Future()  # executors refuse work once the interpreter has begun to exit
+    job: Future[bytes] = Future()
     job.set_result(generate())
     return job
