@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from emitters.ir.backend import Backend
@@ -10,11 +11,12 @@ from emitters.ir.plan import KernelPlan, Refusal
 from hlo.errors import FusionError
 
 
-def check_names(backend: Backend) -> None:
+def check_names(backend: Backend, others: Sequence[str] = ()) -> None:
+    """`others` are the further names that the option `disable` takes."""
     names = [emitter.name for emitter in backend.emitters]
     if repeated := next((name for name in names if names.count(name) > 1), None):
         raise FusionError(f"two emitters are named {repeated}")
-    if unknown := sorted(backend.config.disable - {*names}):
+    if unknown := sorted(backend.config.disable - {*names, *others}):
         raise FusionError(f"cannot disable {', '.join(unknown)}: the emitters are {', '.join(names)}")
 
 

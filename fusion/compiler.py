@@ -13,6 +13,7 @@ from fusion.backends import backend_for
 from fusion.cache import cached
 from fusion.options import Options
 from fusion.planning.counts import program_work
+from fusion.planning.loop_forms import loop_forms
 from fusion.planning.planned import Planned
 from fusion.planning.planner import plan_module
 from fusion.runtime.artifact import Artifact
@@ -120,11 +121,14 @@ def load(planned: Planned, options: Options) -> Executable:
 
 def build(planned: Planned, options: Options, stopwatch: Stopwatch | None = None) -> Artifact:
     artifact = backend_for(planned.config).generate(planned, options, stopwatch or Stopwatch())
-    return replace(artifact, work=program_work(planned.program, planned.kernels))
+    return replace(
+        artifact, loops=tuple(loop_forms(planned.block)), work=program_work(planned.program, planned.kernels)
+    )
 
 
 def _log(artifact: Artifact, stopwatch: Stopwatch) -> None:
     sizes = f"{counted(len(artifact.kernels), 'kernel')}, an arena of {artifact.arena_bytes:,} bytes"
     lines = [f"fusion: compiled {artifact.name} in {stopwatch}: {sizes}"]
     lines += [f"  {kernel.name}: {kernel.emitter}, {kernel.work_dimensions}" for kernel in artifact.kernels]
+    lines += [f"  {loop}" for loop in artifact.loops]
     print("\n".join(lines), file=sys.stderr)

@@ -27,6 +27,9 @@ class Opcode:
 
 OPCODES: dict[str, Opcode] = {}
 
+# What passes have found out about a `while`. Its meaning is the same without them.
+NOTES = frozenset(("settles", "parallel", "repeats", "form"))
+
 
 def _define(
     names: str, kind: Kind, arity: int | None, attributes: str = "", types: str = "pifc", cost: int = 0
@@ -136,6 +139,7 @@ _define("triangular_solve", "hero", None, "left_side lower unit_diagonal transpo
 _define("get_tuple_element", "control", 1, "index")
 _define("call", "control", None, "body")
 _define("fusion", "control", None, "body")
+_define("allocate", "control", 0)  # an array whose contents nothing may depend on
 _define("while", "control", None, "condition body")
 _define("case", "control", None, "branches")  # (s32 index, *arguments): every branch takes all the arguments
 _define("optimization_barrier", "control", None)  # no result is used before every operand is computed

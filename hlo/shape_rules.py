@@ -100,7 +100,7 @@ def _elementwise(x: Instruction) -> Shape:
     return last.with_dtype(last.dtype.part) if opcode in ("abs", "real", "imag") else last
 
 
-@_rule("parameter custom_call")
+@_rule("parameter allocate custom_call")
 def _anything(x: Instruction) -> Sequence[Shape]:
     return x.shapes
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from hlo.errors import FusionError
 from hlo.ir import Computation, Instruction, Module
-from hlo.opcodes import OPCODES
+from hlo.opcodes import NOTES, OPCODES
 from hlo.shape_rules import RuleError, check_shapes, require
 
 
@@ -53,7 +53,7 @@ def _verify_instruction(instruction: Instruction) -> None:
         raise RuleError("there is no such opcode")
     if opcode.arity not in (None, len(operands)):
         raise RuleError(f"it takes {opcode.arity} operands, not {len(operands)}")
-    if instruction.attributes.keys() != set(opcode.attributes):
+    if instruction.attributes.keys() - NOTES != set(opcode.attributes):
         raise RuleError(f"its attributes must be {sorted(opcode.attributes)}, not {sorted(instruction.attributes)}")
     hash(tuple(value for name, value in instruction.attributes.items() if name != "value"))
     if opcode.kind in ("source", "elementwise", "movement") and len(instruction.shapes) != 1:

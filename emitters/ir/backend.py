@@ -27,12 +27,14 @@ class Emitter(NamedTuple):
 class Backend(ABC):
     """`config` has the user's options. The other fields are the compiler's own, for the kernel in hand.
 
-    `code_price` is the cycles that each further instruction has to save, beyond the models' own least.
+    `code_price` is the cycles that each further instruction has to save, beyond the models' own least. `repeats` is
+    about how often a kernel runs that serves one tile of a loop, which is what its code has to pay for.
     """
 
     config: Config
     tuning: Tuning = Tuning()
     code_price: float = 0
+    repeats: int = 1
 
     groups_can_wait: ClassVar[bool]  # whether a barrier may stand between the group loops of one kernel
     cuts_loops: ClassVar[bool]  # whether `sweep` cuts a loop where a pad or a concatenate changes branch

@@ -22,6 +22,8 @@ from emitters.model import costs
 from emitters.model.costs import Phase
 from emitters.model.machines import Level, machine_of
 from emitters.model.threads import distribute
+from hlo.ir import post_order
+from indexing.expr import RuntimeValue
 
 _PAGE = 4096
 _SHORT_ROW_BYTES = 512
@@ -48,6 +50,7 @@ class TileLoop:
             else:
                 phases.append(Phase(compute, whole * compute / (sum(p.compute for p in estimates.values()) or 1)))
         windows = find_windows(access for own in accesses.values() for access in own)
+        windows = [window for window in windows if not _waits_for_a_stage(window, fusion)]
         level = machine_of(target).level_of(sum(phase.traffic for phase in phases), target)
         return TileLoop(phases, group_count(groups), windows, level)
 
@@ -118,3 +121,9 @@ def predicted_cycles(
             loop = replace(loop, level=loop.level._replace(bytes_per_cycle=bandwidth(int(loop.traffic))))
         total += loop.cycles(first.transfers if isinstance(first, Fetch) else None, config)
     return total
+
+
+def _waits_for_a_stage(window: Window, fusion: Fusion) -> bool:
+    """Whether the kernel itself computes where the window starts, which is after the tile would be fetched."""
+    starts = [atom.source for atom in window.first.atoms() if isinstance(atom, RuntimeValue)]
+    return any(value in fusion.results for value in post_order(starts, set(fusion.inputs)))

@@ -40,6 +40,11 @@ _HERTZ = 3e9  # a round figure for a server's core
 class Cpu(CpuBackend, CompilingBackend):
     relays_records = True
 
+    def form_loops(self, entry: Computation) -> Computation:
+        from fusion.planning.iterate import form_loops
+
+        return form_loops(entry, self.config)
+
     def prepare(self, computation: Computation) -> Computation:
         computation = prepare_products(isolate_claimed(computation, self.config), self)
         return own_fills(split_long_reductions(split_long_scans(transpose_narrow_carries(computation))))

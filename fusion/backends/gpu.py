@@ -67,6 +67,9 @@ _LAUNCH_SECONDS, _BYTES_A_SECOND, _FLOPS = 2e-6, 2e12, 5e13  # round figures for
 class Gpu(GpuBackend, CompilingBackend):
     relays_records = False
 
+    def form_loops(self, entry: Computation) -> Computation:
+        return entry
+
     def prepare(self, computation: Computation) -> Computation:
         config = self.config
         for op in computation.instructions:

@@ -101,6 +101,8 @@ class _Stepper:
                 if step.instruction.opcode == "while":
                     while self.run(step.blocks[0], results)[0]:
                         results = self.run(step.blocks[1], results)
+                elif step.instruction.opcode == "allocate":
+                    results = [np.zeros(step.instruction.dims, step.instruction.dtype.numpy)]
                 else:
                     index = int(results[0])
                     results = self.run(step.blocks[index if 0 <= index < len(step.blocks) else -1], results[1:])

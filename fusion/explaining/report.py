@@ -10,6 +10,7 @@ from emitters.ir.target import Config
 from fusion.backends import backend_for
 from fusion.planning.counts import kernel_cost
 from fusion.planning.kernels import SharedKernel
+from fusion.planning.loop_forms import loop_forms
 from fusion.planning.origins import Origin, origins, working_ops
 from fusion.planning.planned import Planned
 from hlo.errors import UnsupportedError
@@ -47,6 +48,7 @@ def module_report(planned: Planned, kernels: Sequence[SharedKernel], detailed: b
             {"name": site.name, "target": site["target"], "reason": site_refusal(site), **_launch(origin)}
             for site, origin in sites
         ],
+        "loops": [loop._asdict() for loop in loop_forms(planned.block)],
         "kernels": reports,
     }
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 
 from fusion.explaining.report import Report
+from fusion.runtime.artifact import LoopSummary
 from fusion.wording import counted, microseconds, table
 from hlo.provenance import Attribution
 from indexing import WorkDimensions
@@ -25,7 +26,12 @@ def report_text(report: Report, top: int) -> str:
         f"{counted(len(kernels), 'kernel')}{f' ({counts})' if counts else ''}, "
         f"an arena of {report['arena_bytes']:,} bytes"
     ]
-    for block in (_kernel_table(kernels, top), _layer_table(kernels, top), opaque_rows(report)):
+    for block in (
+        _kernel_table(kernels, top),
+        _layer_table(kernels, top),
+        _loop_rows(report, top),
+        opaque_rows(report),
+    ):
         lines += ["", *rows] if (rows := list(block)) else []
     for kernel in report["kernels"]:
         if len(kernels) > top:
@@ -78,6 +84,12 @@ def _layer_table(kernels: Sequence[Report], top: int) -> Iterator[str]:
         total, ranked = sum(seconds.values()) or 1, sorted(seconds.items(), key=lambda item: -item[1])
         rows = [(f"{time / total:.1%}", microseconds(time), name) for name, time in ranked[: max(top // 2, 1)]]
         yield from table(("share", "predicted us", "layer, both passes"), rows, figures=2)
+
+
+def _loop_rows(report: Report, top: int) -> Iterator[str]:
+    yield from (str(LoopSummary(**loop)) for loop in report["loops"][:top])
+    if len(report["loops"]) > top:
+        yield f"and {len(report['loops']) - top} more loops, which --json lists"
 
 
 def opaque_rows(report: Report) -> Iterator[str]:

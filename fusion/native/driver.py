@@ -8,7 +8,7 @@ as `i32 (ptr host, i32 site, ptr operands_then_results)`, and stops with the fir
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
 from mlir import ir
@@ -19,9 +19,10 @@ from fusion.native.arena import CALL_HOST
 from fusion.native.copies import copy_kernel
 from fusion.native.pointers import PointerBuilder, declare_function, define_global, pointer_type
 from fusion.native.sequencer import Sequencer
+from fusion.native.tasks import run_trips
 from fusion.native.timers import RECORD, emit_timers
 from fusion.planning.kernels import SharedKernel
-from fusion.planning.program import Buffer, Call, Foreign, Loop, Operation, Program, Space, walk
+from fusion.planning.program import Buffer, Call, Foreign, Loop, Operation, Parallel, Program, Space, buffers_of, walk
 from fusion.runtime.abi import MAIN
 from hlo.dtypes import PRED, S32, S64, DType
 
@@ -91,15 +92,20 @@ class _Function(Sequencer):
 
     def emit_main(self) -> None:
         builder, program = self.builder, self.driver.program
-        for buffer, place in self.places.items():
-            if place.within is Space.STACK:
-                self.addresses[buffer] = builder.alloca(buffer.bytes, program.alignments[buffer])
+        private = {
+            b for o in walk(program.operations) if isinstance(o, Loop) and o.parallel for b in o.parallel.private
+        }
+        self._allocate(b for b, place in self.places.items() if place.within is Space.STACK and b not in private)
         sites = [site for site in walk(program.operations) if isinstance(site, Foreign)]
         self.foreign_table = builder.alloca(8 * max((len(s.operands + s.results) for s in sites), default=0), 8)
         self.status = builder.alloca(4, 4)
         builder.store(self.status, builder.constant(0, S32).raw)
         self._sequence(program.operations)
         builder.finish(builder.load(self.status, S32).raw)
+
+    def _allocate(self, buffers: Iterable[Buffer]) -> None:
+        for buffer in buffers:
+            self.addresses[buffer] = self.builder.alloca(buffer.bytes, self.driver.program.alignments[buffer])
 
     def _succeeded(self) -> Value:
         return self.builder.load(self.status, S32).eq(0)
@@ -139,8 +145,28 @@ class _Function(Sequencer):
     def _operation(self, operation: Operation) -> None:
         if isinstance(operation, Foreign):
             self._foreign(operation)
+        elif isinstance(operation, Loop) and operation.parallel:
+            self._in_parallel(operation.body, operation.parallel)
         else:
             super()._operation(operation)
+
+    def _in_parallel(self, body: Sequence[Operation], parallel: Parallel) -> None:
+        bases = (self._base(buffer)[0] for operation in walk(body) for buffer in buffers_of(operation))
+        passed = {base: self.addresses[base] for base in bases if base in self.addresses}
+
+        def prepare(builder: PointerBuilder) -> Callable[[Value], None]:
+            part = _Function(self.driver, builder)
+            part.addresses.update(zip(passed, builder.arguments[3:], strict=False))
+            part._allocate(sorted(parallel.private, key=lambda buffer: buffer.number))
+
+            def emit_trip(number: Value) -> None:
+                builder.store(part._address(parallel.counter), number.raw)
+                part._sequence(body)
+
+            return emit_trip
+
+        name = f"{MAIN}.{next(self.driver.part_numbers)}"
+        run_trips(self.builder, name, parallel.trips, [*self.builder.arguments[:3], *passed.values()], prepare)
 
     def _call(self, call: Call) -> None:
         arguments = [self._address(buffer) for buffer in call.arguments]

@@ -112,6 +112,18 @@ class PointerBuilder(Builder):
             attributes["callee"] = self._symbol(callee)
         return self.op("llvm.call", operands, results, attributes)
 
+    def call_function(self, name: str, arguments: Sequence[ir.Value]) -> None:
+        """Call a `func.func` with no results. One that the module lacks is declared."""
+        if name not in ir.SymbolTable(self.module.operation):
+            attributes = {
+                "sym_name": ir.StringAttr.get(name),
+                "function_type": ir.TypeAttr.get(ir.FunctionType.get([value.type for value in arguments], [])),
+                "sym_visibility": ir.StringAttr.get("private"),
+            }
+            with self.inside(self.module.body):
+                self.op("func.func", [], [], attributes, 1)
+        self.op("func.call", arguments, [], {"callee": self._symbol(name)})
+
     def clock(self) -> Value:
         """The processor's cycle counter."""
         attributes = {**call_attributes(0), "intrin": ir.StringAttr.get("llvm.readcyclecounter")}

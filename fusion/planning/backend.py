@@ -23,6 +23,10 @@ class PlanningBackend(Backend):
     def text_of(self, kernels: Sequence[ir.Module]) -> str:
         """Kernels of the current context as users are shown them. They are consumed."""
 
+    @abstractmethod
+    def form_loops(self, entry: Computation) -> Computation:
+        """Rewrite the loops, at any depth, into the forms that this kind of machine runs best."""
+
     def prepare_formed(self, body: Computation) -> Computation:
         """The same for a fusion that arrives formed, which is kept as it is if it can be."""
         return body

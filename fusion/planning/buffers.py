@@ -14,7 +14,7 @@ from dataclasses import replace
 from emitters.ir.plan import KernelPlan
 from fusion.planning.liveness import Handover, Liveness, operands_of, results_of
 from fusion.planning.loops import close_body
-from fusion.planning.program import Adopt, Buffer, Call, Foreign, Loop, Program, Switch
+from fusion.planning.program import Adopt, Buffer, Call, Copy, Foreign, Loop, Operation, Parallel, Program, Switch, walk
 from fusion.planning.scope import Scope
 from fusion.planning.steps import Block, Control, Launch, View
 from fusion.planning.storage import Storage, is_small
@@ -65,6 +65,11 @@ def _assign(scope: Scope) -> Scope:
         operands = [scope.buffer(value) for value in operands_of(step)]
         if isinstance(step, Launch):
             _launch(scope, step, operands)
+        elif "parallel" in step.instruction.attributes:
+            _parallel(scope, step, operands)
+        elif step.instruction.opcode == "allocate":
+            scope.define(step.results[0], buffer := scope.new(step.instruction.shape))
+            scope.storage.use([buffer])
         elif step.instruction.opcode == "while":
             _while(scope, step, operands)
         elif step.instruction.opcode == "case":
@@ -144,16 +149,60 @@ def _count_kernels(block: Block) -> int:
 
 
 def _while(scope: Scope, step: Control, operands: list[Buffer]) -> None:
-    storage, invariants = scope.storage, scope.liveness.unchanged(step)
     registers = sum(map(_count_kernels, step.blocks)) <= _INLINE_KERNELS
+    scope.operations.append(_loop(scope, step, _carries(scope, step, operands, registers), registers))
+
+
+def _parallel(scope: Scope, step: Control, operands: list[Buffer]) -> None:
+    """The trips run in order after all, unless they only update the other carries in place and their buffers fit."""
+    storage = scope.storage
+    _, *shared = _carries(scope, step, operands, False, skip_first=True)
+    counter = scope.new(operands[0], registers=True)
+    written = {b for n, b in enumerate(shared, 1) if n not in scope.liveness.unchanged(step)}
+    loop = _loop(scope, step, [counter, *shared], sum(map(_count_kernels, step.blocks)) <= _INLINE_KERNELS)
+    own = storage.since(counter)
+    hosts = {storage.places[buffer].within for buffer in own if buffer in storage.places}
+    apart = hosts <= own.keys() and all(_only_updates(operation, written) for operation in walk([loop]))
+    if apart and (private := storage.make_private(own)):
+        loop = replace(loop, parallel=Parallel(step.instruction["parallel"], counter, private))
+    else:
+        scope.operations.append(Copy(counter, operands[0]))
+    scope.operations.append(loop)
+
+
+def _only_updates(operation: Operation, arrays: set[Buffer]) -> bool:
+    """Whether an operation touches `arrays` at most by writing a window of them."""
+    match operation:
+        case Call(plan, arguments):
+            in_place = plan.aliases.values() if plan.emitter == "dynamic_update_slice" else ()
+            return all(n in in_place for n, buffer in enumerate(arguments) if buffer in arrays)
+        case Copy(target, source):
+            return arrays.isdisjoint((target, source))
+        case Loop(cycles=cycles):
+            return all(map(arrays.isdisjoint, cycles))
+    return isinstance(operation, Switch)
+
+
+def _carries(
+    scope: Scope, step: Control, operands: list[Buffer], registers: bool, skip_first: bool = False
+) -> list[Buffer]:
+    """A buffer for each carry, which the loop may overwrite if the carry changes."""
+    storage, invariants = scope.storage, scope.liveness.unchanged(step)
     taken = {operands[number] for number in invariants}
     carries: list[Buffer] = []
     for number, buffer in enumerate(operands):
         # A small value moves to the stack, where LLVM can tell that nothing else writes to it.
         moves = registers and is_small(buffer) and not storage.in_registers(buffer)
         blocked = number not in invariants and (buffer in taken or not scope.may_overwrite(buffer))
-        carries.append(scope.duplicate(buffer, registers) if moves or blocked else buffer)
+        carries.append(
+            scope.duplicate(buffer, registers) if (moves or blocked) and (number or not skip_first) else buffer
+        )
         taken.add(carries[-1])
+    return carries
+
+
+def _loop(scope: Scope, step: Control, carries: list[Buffer], registers: bool) -> Loop:
+    storage, invariants = scope.storage, scope.liveness.unchanged(step)
     homes = {number: buffer for number, buffer in enumerate(carries) if number not in invariants}
     storage.use(carries)
     start = storage.now
@@ -172,9 +221,7 @@ def _while(scope: Scope, step: Control, operands: list[Buffer]) -> None:
         scope.define(step.results[number], home)
     restored = frozenset(home for number, home in homes.items() if step.results[number] is not None) & set(rotating)
     trips = constant_trips(step.instruction)
-    scope.operations.append(
-        Loop(tuple(condition.operations), predicate, tuple(body.operations), cycles, restored, trips)
-    )
+    return Loop(tuple(condition.operations), predicate, tuple(body.operations), cycles, restored, trips)
 
 
 def _case(scope: Scope, step: Control, operands: list[Buffer]) -> None:

@@ -34,7 +34,9 @@ def share_kernels(program: Program) -> tuple[SharedKernel, ...]:
     for call in walk(program.operations):
         if isinstance(call, Call):
             plan = call.plan
-            groups.setdefault((plan.fusion.key, plan.emitter, tuple(plan.aliases.items())), []).append(call)
+            groups.setdefault((plan.fusion.key, plan.emitter, plan.tuning, tuple(plan.aliases.items())), []).append(
+                call
+            )
     kernels: dict[str, SharedKernel] = {}
     for number, calls in enumerate(groups.values()):
         name = calls[0].plan.fusion.name

@@ -32,7 +32,7 @@ def _origins(block: Block, outer: Origin) -> Iterator[tuple[Fusion | Instruction
         origin = outer._replace(source=own.called_from(outer.source))
         if isinstance(step, Launch):
             yield step.plan.fusion, origin
-        elif isinstance(step, Control) and not step.blocks:
+        elif isinstance(step, Control) and step.instruction.opcode == "custom_call":
             yield step.instruction, origin
         elif isinstance(step, Control):
             trips = _trips(step.instruction) if step.instruction.opcode == "while" else None

@@ -11,6 +11,7 @@ from emitters.heroes import dynamic_update_slice
 from emitters.ir.fusion import Fusion, Stage
 from emitters.ir.hero import find_hero
 from emitters.ir.plan import KernelPlan
+from emitters.ir.target import Tuning, Variant
 from fusion.planning import merging
 from fusion.planning.backend import PlanningBackend
 from fusion.planning.code_price import code_price
@@ -22,10 +23,14 @@ from fusion.planning.steps import Block, Control, Launch, Step, View
 from hlo.errors import UnsupportedError
 from hlo.ir import Computation, Instruction, Module, post_order
 
+ITERATE = "iterate"  # under this name, the option `disable` leaves every loop as it is
+
 
 def plan_module(module: Module, backend: PlanningBackend) -> Block:
-    check_names(backend)
-    return _plan_computation(module.entry, replace(backend, code_price=code_price(module.entry, backend.config.target)))
+    check_names(backend, [ITERATE])
+    has_loops = any(op.opcode in ("while", "case") for op in module.entry.instructions)
+    entry = backend.form_loops(module.entry) if has_loops and ITERATE not in backend.config.disable else module.entry
+    return _plan_computation(entry, replace(backend, code_price=code_price(entry, backend.config.target)))
 
 
 def _plan_computation(computation: Computation, backend: PlanningBackend) -> Block:
@@ -52,7 +57,7 @@ def _merged_graph(computation: Computation, backend: PlanningBackend, in_place: 
                 graph.order(reader, node)
     merging.share_loops(graph, roots)
     merging.attach_epilogues(graph, roots)
-    if "tiled" not in backend.config.disable:
+    if "tiled" not in backend.config.disable and backend.repeats == 1:  # in the tile of a loop, all is in the cache
         merging.share_tiles(graph, backend)
     return graph
 
@@ -103,9 +108,16 @@ def _control(op: Instruction, values: list[Instruction], backend: PlanningBacken
     else:
         called = (op["condition"], op["body"]) if op.opcode == "while" else op.computations()
         results = tuple(by_index.get(index) for index in range(len(op.shapes)))
-        yield Control(op, results, tuple(_plan_computation(inner, backend) for inner in called))
+        yield Control(op, results, tuple(_plan_computation(inner, _inside(op, backend)) for inner in called))
     if len(op.shapes) > 1:
         yield from (View(value, by_index[value["index"]]) for value in values if by_index[value["index"]] is not value)
+
+
+def _inside(op: Instruction, backend: PlanningBackend) -> PlanningBackend:
+    if "parallel" in op.attributes:  # each thread runs whole trips
+        alone = backend.tuned(Tuning(min(backend.config.variant, Variant.VECTOR)))
+        return replace(alone, config=replace(alone.config, threads=1))
+    return replace(backend, repeats=op.attributes.get("repeats", backend.repeats))
 
 
 def _formed(name: str, body: Computation, backend: PlanningBackend) -> Iterator[Step]:

@@ -8,6 +8,7 @@ from enum import Enum
 from functools import cached_property
 
 from emitters.ir.plan import KernelPlan
+from fusion.planning.steps import Trips
 from hlo.ir import Instruction, Literal
 from indexing.rounding import power_of_two_above
 
@@ -80,6 +81,18 @@ class Foreign:
 
 
 @dataclass(frozen=True, eq=False)
+class Parallel:
+    """How the trips of a loop run on several threads. Each thread has its own copy of the `private` stack buffers.
+
+    The condition is not run: `counter` gets the number of each trip.
+    """
+
+    trips: Trips
+    counter: Buffer
+    private: frozenset[Buffer]
+
+
+@dataclass(frozen=True, eq=False)
 class Loop:
     """While `condition` leaves true in `predicate`, run `body`.
 
@@ -94,6 +107,7 @@ class Loop:
     cycles: tuple[tuple[Buffer, ...], ...] = ()
     restored: frozenset[Buffer] = frozenset()
     trips: int | None = None
+    parallel: Parallel | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -117,6 +131,20 @@ def walk(operations: Sequence[Operation]) -> Iterator[Operation]:
             stack.extend(reversed(operation.condition + operation.body))
         elif isinstance(operation, Switch):
             stack.extend(inner for branch in reversed(operation.branches) for inner in reversed(branch))
+
+
+def buffers_of(operation: Operation) -> tuple[Buffer, ...]:
+    """Those that it names itself, without those of the operations in it."""
+    match operation:
+        case Call(arguments=arguments):
+            return arguments
+        case Copy(target, source) | Adopt(target, source):
+            return target, source
+        case Foreign(_, operands, results):
+            return *operands, *results
+        case Loop(predicate=predicate, cycles=cycles):
+            return predicate, *(buffer for cycle in cycles for buffer in cycle)
+    return (operation.index,)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -191,6 +219,9 @@ def _lines(operations: Sequence[Operation], indent: str) -> Iterator[str]:
                 yield f"{indent}adopt {source} as {target}"
             case Foreign(site, operands, results):
                 yield f"{indent}foreign {site}({_names(operands)}) writes {_names(results)}"
+            case Loop(body=body, parallel=Parallel(trips, counter)):
+                yield f"{indent}for {counter} below {trips.total}, in parallel"
+                yield from _lines(body, inner)
             case Loop(condition, predicate, body, cycles, restored):
                 yield f"{indent}loop"
                 yield from _lines(condition, inner)

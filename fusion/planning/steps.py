@@ -7,9 +7,22 @@ only a value's size in bytes matters: whoever reads it agrees with its writer on
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from emitters.ir.plan import KernelPlan
 from hlo.ir import Computation, Instruction
+
+
+class Trips(NamedTuple):
+    """The attribute `parallel` of a `while`.
+
+    Its first carry counts `total` trips from 0 as an s32, and the others are invariant, or written apart and never
+    read. With `overlap` the last two trips write the same values to some elements, and so stay on one thread.
+    """
+
+    total: int
+    cycles: int  # of one trip, as an estimate
+    overlap: bool = False
 
 
 @dataclass(frozen=True, eq=False)

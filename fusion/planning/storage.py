@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import itertools
+from collections.abc import Collection, Iterable
 
 from fusion.planning.arena import Span, pack
 from fusion.planning.program import ARENA_ALIGNMENT, Buffer, Operation, Place, Program, Space
+from hlo.dtypes import U8
 from hlo.ir import Instruction, Literal
 from hlo.shape import Shape
 from indexing.rounding import round_up
@@ -16,6 +18,8 @@ SMALL_BYTES = 256
 
 # Buffers on the stack share no space, so past this many bytes the arena's reuse keeps more of them in the cache.
 _STACK_BYTES = 64 << 10
+
+_PRIVATE_BYTES = 6 << 20  # on one of the runtime's stacks, beside the scratch of a kernel
 
 _NEVER = 0
 
@@ -72,6 +76,11 @@ class Storage:
         place = self.places.get(buffer)
         return buffer in self._stack or (place is not None and place.within is Space.GLOBAL)
 
+    def since(self, first: Buffer) -> dict[Buffer, None]:
+        """`first` and the buffers that were made after it, but for constants."""
+        later = itertools.islice(self.last_use, first.number, None)
+        return dict.fromkeys(b for b in later if b not in self.places or isinstance(self.places[b].within, Buffer))
+
     def use(self, buffers: Iterable[Buffer]) -> None:
         """Time moves on by one operation, which needs `buffers`."""
         self.now += 1
@@ -97,10 +106,34 @@ class Storage:
         self.first_use.setdefault(host, self.first_use[buffer])
         self.last_use[host] = self.last_use[buffer]
 
+    def make_private(self, buffers: Collection[Buffer]) -> frozenset[Buffer] | None:
+        """Place buffers that each thread needs for itself on its stack, if they fit, and give those that lie there.
+
+        One of them is an arena for the larger ones.
+        """
+        places, lifetimes = self._lifetimes([buffer for buffer in buffers if buffer in self.first_use])
+        packed, size = pack(lifetimes, [])
+        if size > _PRIVATE_BYTES:
+            return None
+        arena = self.new(Shape(U8, (max(size, ARENA_ALIGNMENT),)))
+        places[arena] = Place(Space.STACK)
+        places |= {b: Place(arena, p.position) if p.within is Space.ARENA else p for b, p in packed.items()}
+        self.places |= places
+        self._holes = [hole for hole in self._holes if hole.buffer not in buffers]
+        return frozenset(buffer for buffer, place in places.items() if place.within is Space.STACK)
+
     def finish(self, operations: Iterable[Operation]) -> Program:
-        places, lifetimes, stack_bytes = dict(self.places), [], 0
-        for buffer, start in self.first_use.items():
-            if buffer in places:
+        places, lifetimes = self._lifetimes(self.first_use)
+        packed, arena_bytes = pack(lifetimes, self._holes)
+        constants = tuple(self._pool), tuple(self._globals)
+        everywhere = self.places | places | packed
+        return Program(tuple(operations), everywhere, arena_bytes, *constants, tuple(self.foreign_sites))
+
+    def _lifetimes(self, buffers: Iterable[Buffer]) -> tuple[dict[Buffer, Place], list[Span]]:
+        """Of the buffers with no place yet: places for those that need no packing, and the lifetimes of the rest."""
+        places, lifetimes, stack_bytes = {}, [], 0
+        for buffer in buffers:
+            if buffer in self.places:
                 continue
             if not buffer.bytes:
                 places[buffer] = Place(Space.ARENA)
@@ -108,7 +141,5 @@ class Storage:
                 places[buffer] = Place(Space.STACK)
                 stack_bytes += buffer.bytes
             else:
-                lifetimes.append(Span(buffer, start, self.last_use[buffer]))
-        packed, arena_bytes = pack(lifetimes, self._holes)
-        constants = tuple(self._pool), tuple(self._globals)
-        return Program(tuple(operations), places | packed, arena_bytes, *constants, tuple(self.foreign_sites))
+                lifetimes.append(Span(buffer, self.first_use[buffer], self.last_use[buffer]))
+        return places, lifetimes

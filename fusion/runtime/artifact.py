@@ -29,6 +29,15 @@ class LaunchSummary(NamedTuple):
     source: Source
 
 
+class LoopSummary(NamedTuple):
+    name: str
+    source: str
+    form: str
+
+    def __str__(self) -> str:
+        return f"loop {self.name}{f' at {self.source}' if self.source else ''}: {self.form}"
+
+
 class Work(NamedTuple):
     """Of one call. The flops include the transcendentals."""
 
@@ -51,4 +60,5 @@ class Artifact:
     kernels: tuple[KernelSummary, ...]
     foreign_sites: tuple[Instruction, ...]
     work: Work = field(default=Work(), kw_only=True)
+    loops: tuple[LoopSummary, ...] = field(default=(), kw_only=True)
     timed: tuple[LaunchSummary, ...] = field(default=(), kw_only=True)  # only of profiled code

@@ -61,8 +61,8 @@ def schedule(module: ir.Module, config: Config, observe: Observer | None = None)
     return threaded, buffered
 
 
-def lower(module: ir.Module, config: Config, observe: Observer | None = None) -> bool:
-    """Lower to the LLVM dialect. The result says whether the module calls the thread pool."""
+def lower(module: ir.Module, config: Config, observe: Observer | None = None) -> None:
+    """Lower to the LLVM dialect."""
     vectorize_brgemms(module)
     if observe:
         observe("vectorize-brgemms", module)
@@ -85,12 +85,11 @@ def lower(module: ir.Module, config: Config, observe: Observer | None = None) ->
     hoist_scratch(module)
     if not observe:
         run_passes(module, UPSTREAM_PASSES)
-        return threaded
+        return
     observe("hoist-scratch", module)
     for upstream in UPSTREAM_PASSES:
         run_passes(module, [upstream])
         observe(upstream.partition("{")[0], module)
-    return threaded
 
 
 def keep_outer_loops_rolled(module: ir.Module) -> None:

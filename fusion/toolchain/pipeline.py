@@ -126,10 +126,10 @@ def _callers_last(modules: Sequence[ir.Module]) -> list[ir.Module]:
 def _lower(batch: Batch, config: Config, linkage: str = "external") -> bool:
     if batch.effort is Effort.NORMAL:
         lowering.keep_outer_loops_rolled(batch.module)
-    calls_pool = lowering.lower(batch.module, config)
+    lowering.lower(batch.module, config)
     lowering.set_function_attributes(batch.module, config.target, set(batch.exports), batch.inlined, linkage)
     lowering.verify(batch.module, "after lowering")
-    return calls_pool
+    return FORK_JOIN in ir.SymbolTable(batch.module.operation)
 
 
 def _start(workers: ThreadPoolExecutor, module: LlvmModule, is_last: bool) -> Future[bytes]:

@@ -12,10 +12,12 @@ from hlo.passes.expand.fft import expand_ffts
 from hlo.passes.expand.region_loops import loop_over_regions
 from hlo.passes.fma import form_fmas
 from hlo.passes.foreign_layouts import transpose_around_foreign_calls
+from hlo.passes.guarded_writes import guard_writes
 from hlo.passes.hoist import hoist_invariants
 from hlo.passes.inline import inline
 from hlo.passes.lapack import generate_small_lapack
 from hlo.passes.layouts import normalize_layouts
+from hlo.passes.settle import settle_loops
 from hlo.passes.simplify import simplify
 from hlo.passes.split_scatters import split_scatters
 from hlo.passes.widen import widen_narrow_floats
@@ -33,6 +35,8 @@ EXACT_PASSES: tuple[Pass, ...] = (
     simplify,
     eliminate_dead_code,
     loop_over_regions,
+    settle_loops,
+    guard_writes,  # after the proof that finished elements stay as they are, which reads the selects
     hoist_invariants,
     simplify,  # again, now that use counts are right and hoisted work meets the code around its loop
     eliminate_dead_code,

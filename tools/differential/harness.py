@@ -83,7 +83,7 @@ class Setup:
             variant=rng.choice(("auto",) * 8 + ("scalar", "vector", "threads", "double_buffer", "double_buffer")),
             threads=rng.choice((1, 2, 2, 3, 7)),
             strict_ieee=rng.random() < 0.3,
-            disable=rng.choice(("",) * 12 + ("tiled", "nanokernel", "concatenate", "dynamic_update_slice")),
+            disable=rng.choice(("",) * 12 + ("tiled", "nanokernel", "concatenate", "dynamic_update_slice", "iterate")),
             poison_dma=rng.random() < 0.5,
             vector_bytes=vector_bytes,
             masks=vector_bytes == 64 and rng.random() < 0.7,
@@ -119,7 +119,7 @@ def computation_of(results: Sequence[Instruction]) -> tuple[Computation, list[In
 
 @keeping_expressions()
 def check(results: Sequence[Instruction], setup: Setup, model: Model | None = None) -> list[str]:
-    """Raise unless the compiled graph gives what the model allows. Returns the emitter of each kernel."""
+    """Raise unless the compiled graph gives what the model allows. Returns each kernel's emitter and loop's form."""
     model = model or Model(setup.strict_ieee)
     expected = [model(result) for result in results]
     computation, inputs = computation_of(results)
@@ -154,7 +154,21 @@ def check(results: Sequence[Instruction], setup: Setup, model: Model | None = No
                 raise MismatchError(f"result {number} changes in a call on {other.options.threads} threads: {wrong}")
     if setup.also_for:
         compiled(replace(setup, target=setup.also_for, vector_bytes=0, masks=False))
-    return [kernel.emitter for kernel in executable.kernels]
+    return [*(kernel.emitter for kernel in executable.kernels), *_loop_forms(executable)]
+
+
+def _loop_forms(executable: Executable) -> list[str]:
+    kinds = {
+        "until their own": "tiles that stop",
+        "all trips": "tiles",
+        "in parallel": "parallel trips",
+        "first": "peeled",
+    }
+    found = (
+        next((kind for text, kind in kinds.items() if text in loop.form), "in turn")
+        for loop in executable.artifact.loops
+    )
+    return [f"loops ({kind})" for kind in found]
 
 
 def _check_on_gpu(compiled: Callable[[], Executable], arrays: list[np.ndarray], expected: list[Value]) -> list[str]:

@@ -55,7 +55,8 @@ def plan_nest(
     if not axes or (vectors and not ranges and math.prod(dims) <= SINGLE_VECTOR):
         return Nest(tuple(replace(axis, tile=axis.size) for axis in axes), Compute(statement, point, ranges))
 
-    space, repeats = iteration_space(axes, statement, (*point, *ranges), shape_of), statement.size // math.prod(dims)
+    space = iteration_space(axes, statement, (*point, *ranges), shape_of)
+    repeats = backend.repeats * statement.size // math.prod(dims)
     width = min((config.lanes(dtype) for dtype in space.dtypes), default=1)
     regroups = tiles and all(Monoid.of(w.value).regroups for w in statement.writes if w.ranges is not None)
     if not vectors:

@@ -20,8 +20,8 @@ class Induction(NamedTuple):
 def analyze_induction(loop: Instruction, known: Callable[[Instruction], Range]) -> Induction:
     """`known` gives the bounds on the operands of `loop`."""
     steps = _steps(loop)
-    trips, ranges = None, {}
-    for carry, direction, (low, high), alone in _exit_tests(loop, steps, known):
+    counts, ranges = [], {}
+    for carry, direction, (low, high) in _exit_tests(loop, steps, known):
         step, (first, last) = steps[carry], known(loop.operands[carry])
         least, greatest = loop.shapes[carry].dtype.integer_range
         if step > 0 and direction in ("LT", "LE") and (top := high - (direction == "LT")) + step <= greatest:
@@ -30,8 +30,9 @@ def analyze_induction(loop: Instruction, known: Callable[[Instruction], Range]) 
             ranges[carry], count = (min(bottom, last), last), (bottom - last) // step + 1
         else:
             continue
-        if alone and first == last and low == high:
-            trips = max(count, 0)
+        if first == last and low == high:
+            counts.append(max(count, 0))
+    trips = min(counts) if len(counts) == len(conjuncts(loop["condition"].roots[0])) else None
     for carry, step in steps.items() if trips else ():
         (first, last), (least, greatest) = known(loop.operands[carry]), loop.shapes[carry].dtype.integer_range
         travel = step * ((trips or 1) - 1)
@@ -40,14 +41,24 @@ def analyze_induction(loop: Instruction, known: Callable[[Instruction], Range]) 
     return Induction(trips, steps, ranges)
 
 
+def constant_range(value: Instruction) -> Range:
+    number = ops.splat_value(value)
+    return value.dtype.integer_range if number is None else (int(number), int(number))
+
+
 def constant_trips(loop: Instruction) -> int | None:
     """How often the body runs, if constants alone decide that."""
+    return analyze_induction(loop, constant_range).trips
 
-    def known(value: Instruction) -> Range:
-        number = ops.splat_value(value)
-        return value.dtype.integer_range if number is None else (int(number), int(number))
 
-    return analyze_induction(loop, known).trips
+def conjuncts(predicate: Instruction) -> list[Instruction]:
+    """The distinct tests that must all hold."""
+    seen, pending = dict[Instruction, None](), [predicate]
+    while pending:
+        if (test := pending.pop()) not in seen:
+            seen[test] = None
+            pending += test.operands if test.opcode == "and" else ()
+    return [test for test in seen if test.opcode != "and"]
 
 
 def _steps(loop: Instruction) -> dict[int, int]:
@@ -61,8 +72,8 @@ def _steps(loop: Instruction) -> dict[int, int]:
 
 def _exit_tests(
     loop: Instruction, steps: dict[int, int], known: Callable[[Instruction], Range]
-) -> Iterator[tuple[int, str, Range, bool]]:
-    """(counter, direction, bounds of the limit, whether it is the whole condition) for each test the body relies on."""
+) -> Iterator[tuple[int, str, Range]]:
+    """(counter, direction, bounds of the limit) for each test the body relies on."""
     condition, body = loop["condition"], loop["body"]
     carries = {parameter: carry for carry, parameter in enumerate(condition.parameters)}
 
@@ -73,14 +84,10 @@ def _exit_tests(
             return known(loop.operands[carries[limit]])
         return limit.dtype.integer_range
 
-    required = {condition.roots[0]}
-    for test in reversed(condition.instructions):
-        if test not in required:
-            continue
-        if test.opcode == "and":
-            required.update(test.operands)
-        elif test.opcode == "compare":
+    for test in conjuncts(condition.roots[0]):
+        if test.opcode == "compare":
             x, y = test.operands
             for counter, direction, limit in ((x, test["direction"], y), (y, MIRRORED[test["direction"]], x)):
-                if counter in carries and carries[counter] in steps:
-                    yield carries[counter], direction, bounds(limit), test is condition.roots[0]
+                if counter in carries and carries[counter] in steps and carries.get(limit) not in steps:
+                    yield carries[counter], direction, bounds(limit)
+                    break

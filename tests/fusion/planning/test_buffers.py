@@ -25,7 +25,12 @@ stored = lax.optimization_barrier
 
 def checked(function, *calls, donated=None):
     """The function's program, after comparing its results with XLA's for each tuple of arguments."""
-    options, jitted = Options(), jax.jit(function)
+    options, jitted = (
+        Options(
+            disable=["iterate"],
+        ),
+        jax.jit(function),
+    )
     planned = plan(read_module(jitted.lower(*calls[0])), options, donated)
     executable = load(planned, options)
     for arguments in calls:

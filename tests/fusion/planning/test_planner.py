@@ -84,7 +84,7 @@ def test_a_loop_carries_short_records_field_by_field(check, draw):
     def run(f):
         def step(_, f):
             mean = f.sum(-1, keepdims=True) / 3
-            return jnp.stack([jnp.roll((f - mean)[..., k], k - 1, 1) for k in range(3)], -1) + 0.5 * mean
+            return jnp.stack([jnp.roll((f - mean)[..., k], k - 1, (0, 1)) for k in range(3)], -1) + 0.5 * mean
 
         return lax.fori_loop(0, 50, step, f)
 

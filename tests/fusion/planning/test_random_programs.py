@@ -18,6 +18,7 @@ from emitters.ir.fusion import Fusion, Stage
 from emitters.ir.plan import KernelPlan
 from emitters.ir.schedule import Storage
 from emitters.values.builder.core import new_context
+from fusion.native.arena import CALL_HOST
 from fusion.native.driver import MAIN, emit_driver
 from fusion.native.loading import compile_modules
 from fusion.native.pointers import PointerBuilder, pointer_type
@@ -179,7 +180,7 @@ class Machine:
         self.sizes = [root.shape.bytes for root in block.computation.roots]
         for number, size in enumerate(self.sizes):
             self.table.append(self.table[donated[number]] if number in donated else self.allocate(b"?" * size))
-        self.arena = self.allocate(b"?" * program.arena_bytes)
+        self.arena = self.allocate(b"?" * (64 + program.arena_bytes)) + 64  # after the header of a workspace
         self.pool = self.allocate(program.pool_bytes(), writable=False)
         self.addresses = {}
         for buffer, place in program.places.items():
@@ -293,7 +294,8 @@ class Machine:
                 builder.finish()
             library = compile_modules([module, *emit_driver(self.program, kernels, config)], config)
         main = ctypes.CFUNCTYPE(ctypes.c_int32, word, word, word, word)(library.address(MAIN))
-        assert main((word * len(self.table))(*self.table), self.arena, self.pool, ctypes.byref(host)) == 0
+        word.from_address(self.arena + CALL_HOST).value = ctypes.cast(host, word).value
+        assert main((word * len(self.table))(*self.table), self.arena, self.pool, None) == 0
 
 
 def check(seed, native):

@@ -1,0 +1,73 @@
+"""Loops whose trips are independent, and so run on several threads: as of `lax.map`, or over tiles."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from emitters.ir.target import Config
+from fusion.planning.iterate.independence import changing_carries, nested_instructions
+from fusion.planning.iterate.stacks import counters, rows_written
+from fusion.planning.iterate.work import OPERATIONS_PER_VECTOR_CYCLE, touched, work
+from fusion.planning.steps import Trips
+from hlo import ops
+from hlo.dtypes import S32
+from hlo.ir import Computation, Instruction, copied
+from hlo.shape import Shape
+
+_LEAST_TRIPS = 4
+_ENOUGH_TRIPS = 32  # for the threads of a large machine
+_SERIAL_TRIP_WORK = 400_000  # up to which the kernels of one trip have little use for threads
+_LEAST_WORK = 200_000  # in all the trips: some microseconds
+_SCALAR_LANES = 4  # a value with fewer elements takes as long as a whole vector
+_LARGEST_VALUE = 1 << 20  # bytes. A loop on larger ones may be there to save memory, and its kernels fill the threads
+
+
+def parallel_loop(
+    like: Instruction,
+    body: Computation,
+    operands: Sequence[Instruction],
+    count: int,
+    work_of_trip: float,
+    overlap: bool,
+    config: Config,
+) -> Instruction:
+    """A counted loop of `body`, whose first parameter is the trip. With no work given, it is an ordinary one."""
+    shapes = [parameter.shape for parameter in body.parameters]
+    condition = ops.computation("trips", shapes, lambda trip, *_: ops.compare("LT", trip, ops.constant(count, S32)))
+    attributes: dict[str, object] = {"condition": condition, "body": body, "form": ""}
+    if work_of_trip:
+        cycles = work_of_trip * 4 / config.target.vector_bytes / OPERATIONS_PER_VECTOR_CYCLE
+        attributes["parallel"] = Trips(count, max(1, int(cycles)), overlap)
+    return Instruction("while", shapes, [ops.constant(0, S32), *operands], attributes, like.name, like.source)
+
+
+def with_parallel_trips(loop: Instruction, config: Config) -> Instruction | None:
+    """The loop with one more carry in front, if no trip needs what another computes and threads would pay."""
+    (trips, counting), body = counters(loop), loop["body"]
+    if not trips or not _LEAST_TRIPS <= trips < 1 << 31:
+        return None
+    stacks = [n for n in changing_carries(loop) if body.parameters[n] not in counting]
+    if not stacks or not all(rows_written(loop, n) for n in stacks):
+        return None
+    computed = [op for op in nested_instructions(loop) if op.kind not in ("source", "control")]
+    lanes = config.target.vector_bytes // 4
+    each = work(body.instructions) + lanes * sum(touched(op).shape.size < _SCALAR_LANES for op in computed)
+    if each * trips < _LEAST_WORK or (trips < _ENOUGH_TRIPS and each > _SERIAL_TRIP_WORK):
+        return None
+    if any(touched(op).shape.bytes > _LARGEST_VALUE for op in computed if op.kind != "movement"):
+        return None
+
+    trip = ops.parameter(0, Shape(S32), "trip")
+    parameters = [parameter.replace(number=n + 1) for n, parameter in enumerate(body.parameters)]
+    values = dict(zip(body.parameters, parameters, strict=True))
+    for old, (first, step) in counting.items():  # a product that wraps is still right, since the sum does not
+        offset = ops.elementwise("multiply", ops.convert(trip, old.dtype), ops.constant(abs(step), old.dtype))
+        values[old] = ops.elementwise("add" if step > 0 else "subtract", ops.constant(first, old.dtype), offset)
+    roots = [new if n in stacks else parameters[n] for n, new in enumerate(copied(body.roots, values))]
+    following = ops.elementwise("add", trip, ops.constant(1, S32))
+    operands = [
+        ops.constant(found.first + trips * found.step, old.dtype) if (found := counting.get(old)) else operand
+        for old, operand in zip(body.parameters, loop.operands, strict=True)
+    ]
+    inner = Computation(body.name, (trip, *parameters), (following, *roots))
+    return parallel_loop(loop, inner, operands, trips, each, False, config)
