@@ -112,7 +112,11 @@ _define(
 )  # fmt: skip
 
 # The planner forms it: its body's last dot, with a softmax along the contracted dimension of operand `logits`.
-_define("attention", "hero", None, "body logits")
+# With a `least_maximum`, its last operand says how many keys each result needs once its maximum is above that.
+_define("attention", "hero", None, "body logits least_maximum")
+# And this: its body, whose dots and reductions are those of a backward pass on [batches..., keys, queries]. With
+# `bounds` for each reduction, its last operand says how many keys each query needs while they hold.
+_define("attention_gradient", "hero", None, "body bounds")
 _define("cumulative", "hero", 2, "dimension reverse body")  # (input, init): an inclusive scan
 _define("select_and_scatter", "hero", 3, "window_dimensions window_strides padding select scatter")
 _define(

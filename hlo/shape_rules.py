@@ -373,10 +373,10 @@ def _sort(x: Instruction) -> Sequence[Shape]:
     return _of(x.operands)
 
 
-@_rule("attention")
-def _attention(op: Instruction) -> Shape:
+@_rule("attention attention_gradient")
+def _attention(op: Instruction) -> Sequence[Shape]:
     _same("its operands", _of(op.operands), _of(op["body"].parameters))
-    return op["body"].roots[0].shape
+    return _of(op["body"].roots)
 
 
 @_rule("top_k")

@@ -93,7 +93,10 @@ def _select_and_scatter(op: Instruction) -> list[IndexingMap]:
 
 
 HERO_MAPS: dict[str, Callable[[Instruction], list[IndexingMap]]] = {
-    "attention": lambda op: [_whole_axes(op, operand, range(operand.shape.rank)) for operand in op.operands],
+    **dict.fromkeys(
+        ("attention", "attention_gradient"),
+        lambda op: [_whole_axes(op, operand, range(operand.shape.rank)) for operand in op.operands],
+    ),
     "cumulative": _cumulative,
     "select_and_scatter": _select_and_scatter,
     "scatter": _scatter,

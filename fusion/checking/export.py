@@ -139,7 +139,7 @@ def _operation(instruction: Instruction, operands: list[Any], as_written: bool) 
         raise UnsupportedError("it cannot be restated for XLA", instruction)
     if opcode == "copy" or (opcode == "dynamic_slice" and not instruction.dims):  # StableHLO cannot parse the latter
         return operands
-    if opcode == "fusion":
+    if opcode in ("fusion", "attention_gradient"):
         return _body(instruction["body"], operands, as_written)
     if opcode == "attention":
         return _body(attention.expanded(instruction), operands, as_written)

@@ -7,12 +7,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 
 from emitters.heroes.nanokernel.attention import MOST_FEATURES, products_of
 from emitters.values.monoid import commutative_opcodes
+from fusion.planning.masks import find_skipping
+from fusion.planning.scores import Scores, dots_behind, softmax_scores
 from hlo import ops
-from hlo.dtypes import BF16, F16, F32, F64
+from hlo.dtypes import BF16, F16, F32
 from hlo.ir import Computation, Instruction, copied, post_order
+from hlo.passes.rewrite import substituted
 from indexing.expr import Expr, Index
 from indexing.reads import identity_index, range_sizes, reads
 
@@ -25,31 +29,20 @@ _Element = tuple[Instruction, Index]
 
 
 def form_attention(
-    computation: Computation, takes: Callable[[Instruction, Instruction], bool] | None = None
+    computation: Computation, takes: Callable[[Instruction, Instruction], bool] | None = None, skips: bool = False
 ) -> Computation:
     """An `attention` is its body's last dot, with a softmax along the contracted dimension of operand `logits`.
 
-    `takes(dot, attention)` may turn one down.
+    `takes(dot, attention)` may turn one down. With `skips`, the emitter has a use for the reach of a mask.
     """
-    dots = [op for op in computation.instructions if op.opcode == "dot"] if _has_exp(computation) else []
-    found = {dot: match for dot in dots for side in (0, 1) if (match := _match(dot, side, computation))}
+    has_exp = any(op.opcode == "exp" for op in computation.instructions)
+    dots = [op for op in computation.instructions if op.opcode == "dot"] if has_exp else []
+    found = {dot: match for dot in dots for side in (0, 1) if (match := _match(dot, side, computation, skips))}
     found = {dot: match for dot, match in found.items() if not takes or takes(dot, match)}
-    if not found:
-        return computation
-    new: dict[Instruction, Instruction] = {}
-    for old in computation.instructions:
-        op = found.get(old, old)
-        operands = tuple(new[operand] for operand in op.operands)
-        new[old] = op if operands == op.operands else op.replace(operands)
-    roots, effects = (tuple(new[op] for op in each) for each in (computation.roots, computation.effects))
-    return Computation(computation.name, computation.parameters, roots, effects)
+    return substituted(computation, found) if found else computation
 
 
-def _has_exp(computation: Computation) -> bool:
-    return any(op.opcode == "exp" for op in computation.instructions)
-
-
-def _match(dot: Instruction, side: int, computation: Computation) -> Instruction | None:
+def _match(dot: Instruction, side: int, computation: Computation, skips: bool) -> Instruction | None:
     if len(range_sizes(dot)) != 1 or range_sizes(dot)[0] < _LEAST_KEYS or not dot.shape.size:
         return None
     (key,) = ranges = identity_index(range_sizes(dot), "r")
@@ -68,8 +61,9 @@ def _match(dot: Instruction, side: int, computation: Computation) -> Instruction
         return None
     if any(view.opcode == "broadcast" for view in views):
         return None
-    attentions = (_outline(dot, side, scores, logits, views, computation) for scores in _dots_behind(logits))
-    return next(filter(None, attentions), None)
+    attentions = (_outline(dot, side, scores, logits, views, computation) for scores in dots_behind(logits))
+    attention, (maximum, _) = next(filter(None, attentions), None), _source((subtract.operands[1], at), [])
+    return _with_reach(attention, dot, softmax_scores(maximum, computation)) if attention and skips else attention
 
 
 def _source(element: _Element, views: list[Instruction]) -> _Element:
@@ -93,15 +87,15 @@ def _folded(element: _Element, opcode: str, neutral: float, key: Expr) -> _Eleme
     return _source((op.operands[0], reads(op, index, (key,))[0].index), [])
 
 
-def _dots_behind(logits: Instruction) -> list[Instruction]:
-    """The dots that reach `logits` element for element."""
-    seen, stack = {logits: None}, [logits]
-    while stack:
-        op = stack.pop()
-        if op.kind == "elementwise" or op.opcode in _VIEWS:
-            stack += [operand for operand in op.operands if operand not in seen]
-            seen.update(dict.fromkeys(op.operands))
-    return [op for op in seen if op.opcode == "dot" and op.dtype in (*_SINGLE, F64) and range_sizes(op)]
+def _with_reach(attention: Instruction, dot: Instruction, scores: Scores | None) -> Instruction:
+    """If a mask hides the last keys from some queries, one more operand says how many each result needs."""
+    product = scores.product(dot) if scores and dot in scores.sinks else None
+    if not scores or not product or not (skipping := find_skipping(scores, [product.dot])):
+        return attention
+    reach, body = ops.broadcast(skipping.reach, dot.dims, [product.axes.index(scores.query)]), attention["body"]
+    body = replace(body, parameters=(*body.parameters, ops.parameter(len(body.parameters), reach.shape)))
+    least = next(low for op, (low, _) in skipping.bounds.items() if commutative_opcodes(op["body"]) == ("maximum",))
+    return attention.replace([*attention.operands, reach], body=body, least_maximum=least)
 
 
 def _outline(
@@ -133,7 +127,9 @@ def _outline(
         value = view.replace([value], view.shape.with_dtype(value.dtype))
     values = new[dot.operands[1 - side]]
     body = Computation("attention", parameters, (dot.replace((values, value) if side else (value, values)),))
-    attention = Instruction("attention", dot.shape, operands, {"body": body, "logits": side}, source=dot.source)
+    attention = Instruction(
+        "attention", dot.shape, operands, {"body": body, "logits": side, "least_maximum": None}, source=dot.source
+    )
     if not (products := products_of(attention)):
         return None
     _, features, queries, _ = products.mixing.sizes

@@ -106,7 +106,7 @@ def _flops(op: Instruction, count: int) -> int:
             return count * _body_flops(op["body"])
         case "scatter":
             return _updated(op) * _body_flops(op["body"])
-        case "attention":
+        case "attention" | "attention_gradient":
             return _body_flops(op["body"])
         case "dft":
             signal = max(op.shape, op.operands[0].shape, key=lambda shape: shape.size)

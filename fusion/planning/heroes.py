@@ -5,6 +5,7 @@ from __future__ import annotations
 from enum import Enum
 
 from emitters.heroes import decompose, linalg, nanokernel, scatter
+from emitters.heroes.nanokernel.attention_gradient import is_stored
 from emitters.heroes.solo import is_cheap
 from hlo.ir import Instruction
 
@@ -40,6 +41,8 @@ def operand_use(op: Instruction, number: int) -> OperandUse:
         *decompose.OPCODES,
     ):  # a loop of their own streams better, and equal ops then share one kernel
         return OperandUse.STORED
+    if op.opcode == "attention_gradient":
+        return OperandUse.STORED if is_stored(op, number) or not is_cheap(op.operands[number]) else OperandUse.FUSED
     if nanokernel.claims(op) and nanokernel.stores_operand(op, number):
         return OperandUse.STORED
     if op.opcode == "scatter" and not scatter.may_fuse(op, number):

@@ -86,7 +86,7 @@ def fusion_source(fusion: Fusion) -> Source:
     """The source of the op that stands for the fusion: a product or a reduction, or else its last arithmetic."""
 
     def weight(op: Instruction) -> tuple[int, ...]:
-        source, product = op.source or Source(), op.opcode in ("dot", "convolution", "attention")
+        source, product = op.source or Source(), op.opcode in ("dot", "convolution", "attention", "attention_gradient")
         largest = max(value.shape.size for value in (op, *op.operands)) if op.kind in ("reduction", "hero") else 0
         return source.rank, product, largest, bool(source.layer), op.kind == "elementwise"
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from hlo.ir import Computation, Instruction, map_computations
@@ -36,6 +36,22 @@ def rewrite(computation: Computation, rule: Rule) -> Computation:
     roots = tuple(new[root] for root in computation.roots)
     if roots == computation.roots and effects == computation.effects:
         return computation
+    return Computation(computation.name, computation.parameters, roots, effects)
+
+
+def substituted(computation: Computation, replacements: Mapping[Instruction, Instruction]) -> Computation:
+    """Each key gives way to its value, which may be built on any instructions that do not need that key."""
+    new: dict[Instruction, Instruction] = {}
+    stack = [*computation.roots, *computation.effects]
+    while stack:
+        op = stack[-1]
+        needs = [replacements[op]] if op in replacements else op.operands
+        if missing := [need for need in needs if need not in new]:
+            stack += missing
+        elif stack.pop() not in new:
+            operands = tuple(new[need] for need in needs)
+            new[op] = operands[0] if op in replacements else op if operands == op.operands else op.replace(operands)
+    roots, effects = (tuple(new[op] for op in each) for each in (computation.roots, computation.effects))
     return Computation(computation.name, computation.parameters, roots, effects)
 
 

@@ -56,6 +56,7 @@ def attention(q, k, v):
         ("nanokernel", jnp.dot, [(9, 3000), (3000, 33)]),
         ("nanokernel", jnp.dot, [(2, 515), (515, 256)]),
         ("nanokernel", attention, [(70, 16), (200, 16), (200, 12)]),
+        ("decompose", jnp.linalg.eigh, [(21, 3, 3)]),
         ("tiled", lambda x: jnp.cumsum(x, 0), [(9, 700)]),
         ("tiled", jax.nn.softmax, [(37, 300)]),
         ("concatenate", lambda x: jnp.concatenate([x[:, : k + 1] + k for k in range(18)], 1), [(5, 20)]),

@@ -6,6 +6,7 @@ import math
 
 from emitters.heroes.nanokernel import streaming
 from emitters.heroes.nanokernel.attention import plan_attention
+from emitters.heroes.nanokernel.attention_gradient import plan_attention_gradient
 from emitters.heroes.nanokernel.gemm import plan_gemm
 from emitters.heroes.nanokernel.product import accumulator_of
 from emitters.heroes.nanokernel.streaming import choose_streaming, plan_streaming
@@ -82,6 +83,8 @@ def stores_operand(op: Instruction, number: int) -> bool:
 
 def plan(fusion: Fusion, backend: Backend) -> KernelPlan | Refusal:
     hero = fusion.stages[0].hero
+    if hero.opcode == "attention_gradient":
+        return KernelPlan(fusion, hero, plan_attention_gradient(fusion, backend), "its weights need never be stored")
     if not claims(hero) or len(fusion.stages) > 2:
         return Refusal(f"{hero.name} is not a product that is large enough")
     if backend.config.variant == Variant.SCALAR:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -33,7 +34,7 @@ from emitters.values.indices import lane
 from emitters.values.kernel import KernelBuilder
 from emitters.values.site import Site
 from hlo import ops
-from hlo.dtypes import F32, F64, PRED
+from hlo.dtypes import F32, F64, PRED, S32
 from hlo.ir import Computation, Instruction, copied
 from indexing.expr import ZERO, Expr, Index, Variable, constant, of_atom, substitute, variable_atom, variables_of
 from indexing.reads import delinearize, offset_in
@@ -124,7 +125,9 @@ class Attention:
 
     @cached_property
     def scratch(self) -> list[Instruction]:
-        """Packed queries, the weighted sums, the maximum and the total of each query, and a block of scores."""
+        """Packed queries, the weighted sums, the maximum and the total of each query, a block of scores, and
+        how many keys each panel needs.
+        """
         dtype, width, panels = self.block.multiplier.b, self.block.columns, -(-self.panels // self.column_blocks)
         features, mixing = self.scoring.product.sizes[3], self.mixing
         return [
@@ -133,6 +136,7 @@ class Attention:
             workspace("statistics", dtype, panels, 2, width),
             # The last tile starts early, and a square ends late.
             workspace("scores", dtype, self.block.rows + self.keys + CHUNK, width),
+            workspace("reach", S32, panels),
         ]
 
 
@@ -201,11 +205,16 @@ def _loops(fusion: Fusion, chosen: Attention) -> Schedule:
     batch, column_block = counter("batch", batches), counter("column_block", chosen.column_blocks)
     key_block, panel = counter("key_block", -(-keys // chosen.keys)), counter("panel", chosen.panels)
     panels, first = share_bounds(panel, column_block), key_block * chosen.keys
+    hero = fusion.stages[0].hero
+    may_skip = hero["least_maximum"] is not None
 
-    def step(method: Callable[[_WorkGroup], None]) -> Callable[[KernelBuilder, Site], None]:
-        return lambda kernel, site: method(
-            _WorkGroup(kernel, fusion, chosen, *site.each((batch, *panels, panel, first)))
-        )
+    def step(method: Callable[[_WorkGroup], None], is_online: bool = False) -> Callable[[KernelBuilder, Site], None]:
+        def emit(kernel: KernelBuilder, site: Site) -> None:
+            group = _WorkGroup(kernel, fusion, chosen, *site.each((batch, *panels, panel, first)))
+            with group.if_needed() if may_skip and is_online else nullcontext():
+                method(group)
+
+        return emit
 
     key, query, feature = counter("key", chosen.keys), counter("query", width), counter("feature", features)
     column, depth = panel * block.columns + query, counter("depth", scoring.sizes[3])
@@ -214,10 +223,12 @@ def _loops(fusion: Fusion, chosen: Attention) -> Schedule:
     loads = trace([(logits.array, logits.index, None)], {chosen.scores, *fusion.inputs}).loads
     masks = [Access(array, index, logits.where) for array, index in loads if array is not chosen.scores]
     meeting = scoring.reads(batch, first + key, column, depth)
+    reach = [Access(hero.operands[-1], substitute(mixing.result, mixing.point(batch, ZERO, column)))]
     online = (
-        Primitive(f"score {chosen.keys} keys by nanokernels", step(_WorkGroup.score), (key, query), meeting),
-        Primitive("update the online softmax", step(_WorkGroup.softmax), (), masks),
-        Primitive("add the weighted values by nanokernels", step(_WorkGroup.mix), (), [values], cycles=cycles),
+        *[Primitive("skip these keys if a mask hides them all", step(_WorkGroup.update_reach), (), reach)] * may_skip,
+        Primitive(f"score {chosen.keys} keys by nanokernels", step(_WorkGroup.score, True), (key, query), meeting),
+        Primitive("update the online softmax", step(_WorkGroup.softmax, True), (), masks),
+        Primitive("add the weighted values by nanokernels", step(_WorkGroup.mix, True), (), [values], cycles=cycles),
     )
     index = substitute(mixing.result, mixing.point(batch, feature, column))
     accesses = epilogue_accesses(fusion, index, (below(column, queries),))
@@ -228,7 +239,8 @@ def _loops(fusion: Fusion, chosen: Attention) -> Schedule:
         *loop(Role.SERIAL, key_block, *share(panel, column_block, *online)),
         *share(panel, column_block, finish),
     )
-    return groups([batch, column_block], *allocate(Storage.SCRATCH, chosen.scratch, *body))
+    (grid,) = groups([batch, column_block], *allocate(Storage.SCRATCH, chosen.scratch, *body))
+    return (replace(grid, uneven=may_skip),)  # type: ignore[arg-type]
 
 
 def _runs_along_keys(mixing: Product, scores: Instruction, fusion: Fusion) -> bool:
@@ -245,6 +257,14 @@ def power_below_reciprocal(total: Value) -> Value:
     return ((2 * form.bias - 1 << form.mantissa_bits) - exponent).bitcast(total.dtype)
 
 
+def farthest(reach: Value) -> Value:
+    """The greatest lane, as an index."""
+    while reach.lanes > 1:
+        half = -(-reach.lanes // 2)
+        reach = reach.shuffle(range(half)).max(reach.shuffle(range(reach.lanes - half, reach.lanes)))
+    return reach.builder.index(reach)
+
+
 class _WorkGroup:
     """One leaf of the loops: at `panel`, among a group's from `start` to `stop`, and at the keys from `first`."""
 
@@ -253,7 +273,9 @@ class _WorkGroup:
     ) -> None:
         self.kernel, self.fusion, self.chosen, self.batch = kernel, fusion, chosen, batch
         self.panels, (self.panel, self.first) = (start, stop), at
-        self.queries, self.sums, self.statistics, self.scores = (kernel.stored[array] for array in chosen.scratch)
+        self.queries, self.sums, self.statistics, self.scores, self.reach = (
+            kernel.stored[array] for array in chosen.scratch
+        )
         self.block, self.mixing = chosen.block, chosen.mixing.product
         self.width = min(self.block.columns, self.mixing.sizes[2])
         self.lanes = lane(self.block.columns)
@@ -286,6 +308,19 @@ class _WorkGroup:
                 self.statistics.store((slot, constant(row), self.lanes), self._constant(start))
             with kernel.loop(0, self.sums.shape.dims[1]) as feature:
                 self.sums.store((slot, feature, self.lanes), self._constant(0))
+
+    def update_reach(self) -> None:
+        """Hidden keys have no weight only beside a maximum that is high enough. Otherwise all keys are needed."""
+        kernel, hero, first = self.kernel, self.fusion.stages[0].hero, self.kernel.indices.value(self.first)
+        with kernel.builder.when(first.eq(0)):
+            index = substitute(self.mixing.result, self.mixing.point(self.batch, ZERO, self.left + lane(self.width)))
+            self.reach.store((self.slot,), farthest(kernel.value(hero.operands[-1], index)).to(S32))
+        maximum, reach = self.statistics.load((self.slot, ZERO, self.lanes)), self.reach.load((self.slot,))
+        is_low = (~(maximum > hero["least_maximum"])).any()
+        self.reach.store((self.slot,), (is_low & (first.to(S32) >= reach)).select(self.mixing.sizes[3], reach))
+
+    def if_needed(self) -> AbstractContextManager[None]:
+        return self.kernel.builder.when(self.kernel.indices.value(self.first).to(S32) < self.reach.load((self.slot,)))
 
     def score(self) -> None:
         slot, first, count = self.slot, self.first, self.count
