@@ -24,7 +24,8 @@ from indexing.reads import identity_index
 
 _T = TypeVar("_T")
 _SERIAL_WORK = 16384  # elements below which a kernel has no use for threads
-_ENOUGH_TILES = 4
+_ENOUGH_TILES, _MANY_TILES = 4, 512  # for two cores, and for many with several rows in a tile
+_PARTIAL_SHARE = 1024  # a stage with this much less work than another only gathers that one's partial results
 
 
 def chain_pays(stages: Sequence[Stage], axes: Sequence[TileAxis], target: Target) -> bool:
@@ -38,6 +39,8 @@ def chain_pays(stages: Sequence[Stage], axes: Sequence[TileAxis], target: Target
     rows = math.prod(extent(axis) for axis, size in zip(axes, least, strict=True) if size == 1)
     if rows < _ENOUGH_TILES and 2 * volumes[-1] < max(volumes):
         return False  # strips of columns read memory badly, and this would save only a small array
+    if rows < _MANY_TILES and fold_length(stages[-1].hero) > 1 and _PARTIAL_SHARE * volumes[-1] < max(volumes):
+        return False  # partial results and their sum: one tile would undo the split
     return math.prod(map(extent, axes)) >= _ENOUGH_TILES * math.prod(least)
 
 

@@ -21,7 +21,8 @@ def in_functions(fusion: Fusion, statements: Sequence[Statement], backend: Backe
     first, result = statements[0], statements[0].targets[0]
     outer = next((d for d, size in enumerate(result.dims) if size > 1), 0)
     banded = result.shape.bytes > _BAND_BYTES and all(each.dims[outer] == result.dims[outer] for each in statements)
-    step = min(MOST_NESTS, -(-len(statements) // _ENOUGH_PARTS))
+    wanted = _ENOUGH_PARTS if banded else max(_ENOUGH_PARTS, result.shape.bytes // _BAND_BYTES)
+    step = min(MOST_NESTS, -(-len(statements) // wanted))
     parts = [statements[start : start + step] for start in range(0, len(statements), step)]
     most = max(1, first.dims[outer] * _BAND_BYTES // max(1, result.shape.bytes))
     rows = next(rows for rows in range(most, 0, -1) if first.dims[outer] % rows == 0)

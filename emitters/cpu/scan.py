@@ -16,7 +16,7 @@ from indexing.expr import ZERO, Expr, constant, of_atom, variable, variable_atom
 
 _STRIP_BYTES = 1024  # a work group takes at least this much of each row, so that hardware prefetch gets going
 _MOST_STRIP_BYTES = 8192  # so that the carries of a row stay in the L1 cache
-_MOST_STRIPS = 8
+_ENOUGH_STRIPS = 8  # or one for each thread: how the columns are dealt out changes no result
 _STEP_VECTORS = 4  # along the lanes: LLVM's shuffles wait for the carried total, so one vector a step took 17 cycles
 _ALONG_CYCLES, _ACROSS_CYCLES = 6, 2  # for each vector; estimates
 
@@ -24,7 +24,9 @@ _ALONG_CYCLES, _ACROSS_CYCLES = 6, 2  # for each vector; estimates
 def plan_scan(op: Instruction, config: Config) -> Schedule:
     scan = Scan(op)
     outer = variable("line", 0, scan.outer - 1)
-    return (_along_lanes if scan.inner == 1 else _across_lanes)(scan, outer, config.lanes(op.dtype))
+    if scan.inner == 1:
+        return _along_lanes(scan, outer, config.lanes(op.dtype))
+    return _across_lanes(scan, outer, config.lanes(op.dtype), max(_ENOUGH_STRIPS, config.threads * config.threaded))
 
 
 def _along_lanes(scan: Scan, outer: Expr, width: int) -> Schedule:
@@ -58,10 +60,10 @@ def _along_lanes(scan: Scan, outer: Expr, width: int) -> Schedule:
     return groups([outer], Primitive(name, emit, (along,), [Access(source, index)], [Access(scan.op, index)], cycles))
 
 
-def _across_lanes(scan: Scan, outer: Expr, width: int) -> Schedule:
+def _across_lanes(scan: Scan, outer: Expr, width: int, wanted: int) -> Schedule:
     """Row after row, with a carry for each column in scratch."""
     op, (source, init), row_bytes = scan.op, scan.op.operands, scan.inner * scan.op.dtype.bytes
-    strips = max(1, min(-(-_MOST_STRIPS // scan.outer), row_bytes // _STRIP_BYTES), -(-row_bytes // _MOST_STRIP_BYTES))
+    strips = max(1, min(-(-wanted // scan.outer), row_bytes // _STRIP_BYTES), -(-row_bytes // _MOST_STRIP_BYTES))
     vectors, (whole, rest) = -(-scan.inner // width), divmod(scan.inner, width)
     span = -(-vectors // strips)
     strip = variable("strip", 0, -(-vectors // span) - 1)

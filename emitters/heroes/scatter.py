@@ -36,7 +36,8 @@ _SHORT_WINDOW = 32  # trailing window dimensions are run as one up to this many 
 # Owners each read every index, which pays only for windows of a cache line or more, and enough of them. Estimates.
 _OWNED_WINDOW_BYTES = 64
 _OWNED_BYTES = 1 << 19
-_MOST_OWNERS = 8
+_WINDOW_BYTES_AN_OWNER = 4  # with more owners than this allows, they would do little but read the indices
+_SIFT_CYCLES = 2
 _BATCH = 256  # index vectors that an owner sifts at a time
 
 Point = dict[int, Expr]  # a position along each of some dimensions of the updates
@@ -217,7 +218,7 @@ def _combining(axes: Axes, accumulators: Sequence[Instruction], cycles: float, c
         core = Primitive("combine a window", emit, (row, *inner), *accesses, cycles, Repeats.COMBINE)
         return groups(place, *loops(Role.SERIAL, serial, core))
     accesses = axes.accesses(source, accumulators, below(axes.starts(source)[first] - owner * span, span))
-    cycles *= math.prod(axes.sizes(axes.serial)) / (owner.high + 1)
+    cycles = math.prod(axes.sizes(axes.serial)) * (_SIFT_CYCLES + cycles / (owner.high + 1))
     name, tile = "combine the windows that land in this owner's range", (*serial, row, *inner)
     core = Primitive(name, emit, tile, *accesses, cycles, Repeats.COMBINE)
     return groups([*place, owner], *allocate(Storage.SCRATCH, [owned], core))
@@ -232,10 +233,11 @@ def _rows(axes: Axes) -> int:
 
 def _owners(axes: Axes, config: Config) -> int:
     op, first = axes.op, axes.op["scatter_dims_to_operand_dims"][0]
-    wide = math.prod(axes.sizes(axes.inner)) * op.dtype.bytes >= _OWNED_WINDOW_BYTES
+    window_bytes = math.prod(axes.sizes(axes.inner)) * op.dtype.bytes
+    wide, most = window_bytes >= _OWNED_WINDOW_BYTES, window_bytes // _WINDOW_BYTES_AN_OWNER
     if not config.threaded or not wide or axes.updates[0].shape.bytes < _OWNED_BYTES or axes.window(first) > 1:
         return 1
-    return min(-(-config.threads // math.prod(axes.sizes(axes.outer))), op.dims[first], _MOST_OWNERS)
+    return min(-(-config.threads // math.prod(axes.sizes(axes.outer))), op.dims[first], most)
 
 
 def window_starts(kernel: KernelBuilder, axes: Axes, point: Point) -> tuple[dict[int, Value], Value]:

@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 from emitters.ir.target import Target
 
+FAN_OUT = 4  # of the thread pool's tree. A wake-up is a system call of some microseconds, so it is small
+FULL_TREES = tuple((FAN_OUT**levels - 1) // (FAN_OUT - 1) for levels in range(1, 7))  # 1, 5, 21, ... threads
 _MOST_L3_BYTES = 32 << 20  # a larger cache is shared with many other cores
 
 
@@ -43,8 +45,14 @@ class Machine:
 
     call_cycles: float = 20
     fork_join_cycles: float = 2500  # warm: 700 to 3,500, by how far apart the cores are
+    member_cycles: float = 30  # that each thread of a fork adds, for its cache lines and its steals; an estimate
     thread_cycles: int = 6000  # the least work for which another thread pays, since its data has to move too
     chunk_cycles: int = 4000  # claiming a chunk costs some tens of cycles, and at the end threads wait for at most one
+
+    def fork_cycles(self, threads: int) -> float:
+        """A fork and its join go down and up each level of the pool's tree."""
+        levels = next(level for level, size in enumerate(FULL_TREES) if threads <= size)
+        return levels * self.fork_join_cycles + (threads - 1) * self.member_cycles
 
     def level_of(self, footprint: float, target: Target) -> Level:
         if footprint <= 2 * target.l2_bytes:

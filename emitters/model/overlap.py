@@ -80,7 +80,7 @@ class TileLoop:
             busy += lines * (machine.prefetch_cycles + machine.copy_cycles * transfers.staged)
             if distribution:  # nothing is computed while the first tile of a chunk arrives
                 busy += min(compute, traffic / rate) * distribution.chunks / self.tiles * transfers.staged
-        return (busy + waits) / threads + machine.fork_join_cycles * (threads > 1)
+        return (busy + waits) / threads + machine.fork_cycles(threads)
 
     @property
     def from_memory(self) -> bool:

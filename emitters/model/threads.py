@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 from emitters.ir.target import Config
-from emitters.model.machines import machine_of
+from emitters.model.machines import FULL_TREES, machine_of
 
 MAX_CHUNKS_PER_THREAD = 32  # an estimate
 
@@ -27,5 +28,9 @@ def distribute(groups: int, cycles_per_group: int, uneven: bool, config: Config)
     threads = min(config.threads, groups, cycles // machine.thread_cycles)
     if not config.threaded or threads < 2:
         return None
+    # More threads make the fork dearer, most of all those that add a level to its tree.
+    even = math.isqrt(int(cycles / machine.member_cycles))
+    choices = {min(threads, count) for count in (threads, max(even, 2), *FULL_TREES[1:])}
+    threads = min(sorted(choices), key=lambda count: cycles / count + machine.fork_cycles(count))
     chunks = min(-(-groups // threads), cycles // threads // machine.chunk_cycles, MAX_CHUNKS_PER_THREAD)
     return Distribution(threads, max(chunks, 1), uneven and chunks > 1)

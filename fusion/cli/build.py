@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import argparse
+from dataclasses import replace
 
 from fusion.cli.output import STANDARD_STREAM, write_output
 from fusion.cli.source import add_source_arguments, find_kernel, module_from, options_from, source_from
 from fusion.compiler import plan
+from fusion.options import MAX_THREADS
 from fusion.standalone import build_standalone
 from fusion.wording import printable
 from hlo.errors import FusionError
 
-_THREADS = 128  # the most that a built module can use, unless --threads says otherwise
+# Products, sorts and scatters are cut up for a number of threads, and cuts for far more than there are cost time.
+_LEAST_PLANNED_THREADS = 8
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,8 +24,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    arguments.threads = arguments.threads or _THREADS  # not this machine's count, nor its FUSION_THREADS
-    options = options_from(arguments)
+    options, is_open = options_from(arguments), arguments.threads is None
+    if is_open:
+        options = replace(options, threads=max(options.threads, _LEAST_PLANNED_THREADS))
     if arguments.output == STANDARD_STREAM:
         raise FusionError("build writes two files, so -o must name a file")
     if options.profile:
@@ -32,6 +36,8 @@ def main(arguments: argparse.Namespace) -> int:
     planned = plan(module_from(source_from(arguments), arguments), options)
     if arguments.kernel:
         planned = planned.alone(find_kernel(planned, arguments.kernel))
+    if is_open:  # a loop may then take as many threads as it has work for
+        planned = planned.configured(threads=MAX_THREADS)
     built, stem = build_standalone(planned, arguments.name), arguments.output.removesuffix(".o")
     write_output(f"{stem}.o", built.object_file)
     write_output(f"{stem}.h", built.header)

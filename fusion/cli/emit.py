@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 from collections.abc import Iterator
-from dataclasses import replace
 
 from fusion.backends import backend_for
 from fusion.checking.export import to_hlo
@@ -79,7 +78,7 @@ def _stages(
         heroes = (kernel.plan.hero for kernel in planned.kernels)
         located = any(hero.source and hero.source.rank >= Rank.INSTALLED for hero in heroes)
     if located and wanted not in _RUNNABLE:
-        planned = replace(planned, backend=replace(planned.backend, config=replace(planned.config, located=True)))
+        planned = planned.configured(located=True)
     kernels = [find_kernel(planned, kernel_name)] if kernel_name else planned.kernels
     if kernel_name:
         yield "hlo", to_hlo(_alone(kernels[0]), not elided) if wanted == "hlo" else ""

@@ -23,6 +23,7 @@ from mlir import ir
 from emitters.cpu.passes.pool_calls import FORK_JOIN, PASSED_WORDS
 from emitters.cpu.passes.scratch import STACK_BYTES
 from emitters.ir.target import Config
+from emitters.model.machines import FAN_OUT
 from emitters.values.builder import Value
 from fusion.native.system import ACQUIRE, RELEASE, SEQUENTIAL, WORD, SystemBuilder
 from fusion.options import MAX_THREADS
@@ -35,7 +36,6 @@ TEAMS = 8
 YIELD_AFTER_NS = 15_000
 SLEEP_AFTER_NS = 300_000
 POLLS_PER_CLOCK_READ = 64
-FAN_OUT = 4  # of the tree. A wake-up is a system call of some microseconds, so a member has few children
 FRUITLESS_VISITS = 4  # a member stops stealing after this many empty shares in a row
 
 # What different threads write lies this far apart, since cores fetch cache lines in pairs.

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 from mlir import ir
 
@@ -35,6 +36,10 @@ class Planned:
     @property
     def config(self) -> Config:
         return self.backend.config
+
+    def configured(self, **changes: Any) -> Planned:
+        """The same plans, to be lowered under other options."""
+        return replace(self, backend=replace(self.backend, config=replace(self.config, **changes)))
 
     def alone(self, kernel: SharedKernel) -> Planned:
         """A program of one kernel, whose parameters are the kernel's inputs."""

@@ -14,11 +14,14 @@ from hlo.passes.rewrite import rewrite
 
 # The split of a sum depends on its shape alone, so its bits are the same for every thread count.
 _FEW_RESULTS = 8  # rows, or strips of columns, that are too few to keep threads busy
+_FEW_FOR_MANY_CORES = 512  # a work group may take eight of them
+_MOST_CHAINED = 1 << 16  # a normalisation of this many elements stays in scratch, which is worth more than more groups
 _PART = 16384  # elements that one part of a long row folds
 _STRIP = 64  # columns that one pass down the rows holds in registers
 _BAND = 32  # rows of a part, when the columns are many: few enough for the prefetchers to follow
 _MOST_STRIP_ROWS = 2048  # a strip of this many rows stays in the L2 cache through a whole normalisation
 _LARGE = 1 << 17  # elements
+_LARGER = 1 << 21  # from here, parts are shortened to give many cores enough of them
 _CHAIN = 32  # steps of a float reducer before its result joins others, as in XLA
 
 
@@ -31,12 +34,14 @@ def split_long_reductions(computation: Computation) -> Computation:
         dims, reduced = op.operands[0].dims, op["dimensions"]
         axis = next((d for d in reduced if dims[d] > 1), reduced[0])
         behind, columns = fold_length(op) // dims[axis], math.prod(dims[reduced[-1] + 1 :])
+        is_chained = (dims, reduced) in normalised and fold_length(op) * min(columns, _STRIP) <= _MOST_CHAINED
         if (dims, reduced) in normalised and columns > _STRIP and fold_length(op) <= _MOST_STRIP_ROWS:
             return None
         if columns > _STRIP and fold_length(op) >= 16 * _BAND:
             rows = _BAND if fold_length(op) <= 128 * _BAND else 4 * _BAND
-        elif op.shape.size // min(columns, _STRIP) < _FEW_RESULTS:
-            rows = _PART // columns
+        elif op.shape.size // min(columns, _STRIP) < (_FEW_RESULTS if is_chained else _FEW_FOR_MANY_CORES):
+            size = op.operands[0].shape.size
+            rows = (_PART // 4 if _LARGER <= size < _FEW_FOR_MANY_CORES * _PART else _PART) // columns
         else:
             return None
         step = max(1, rows // behind)

@@ -23,10 +23,12 @@ from hlo.passes.expand.array import Array
 from hlo.passes.rewrite import rewrite
 from hlo.shape import Shape
 from indexing.reads import range_sizes
+from indexing.rounding import power_of_two_above
 
 _LEAST_DILATED_PRODUCTS = 1 << 19  # an estimate: below this the further kernels cost more than the holes do
 # The split of a sum depends on its shape alone, so its bits are the same for every thread count.
 _FEW_RESULTS, _LONG_PRODUCTS, _LEAST_PART, _PARTS = 64, 1 << 18, 256, 32
+_LONG_PART, _MOST_PARTS = 1 << 13, 512  # a longer dot has more parts, for many cores
 
 
 def prepare_products(computation: Computation, backend: Backend) -> Computation:
@@ -49,7 +51,7 @@ def _split_long_dot(op: Instruction) -> Instruction | None:
     sizes, dtype = range_sizes(op), accumulator_of(op)
     if not dtype or op.shape.size * math.prod(sizes) < _LONG_PRODUCTS or max(sizes) < _PARTS * _LEAST_PART:
         return None
-    return dot_in_parts(op, _PARTS)
+    return dot_in_parts(op, min(max(_PARTS, power_of_two_above(max(sizes) // _LONG_PART)), _MOST_PARTS))
 
 
 def dot_in_parts(op: Instruction, count: int) -> Instruction:

@@ -57,7 +57,7 @@ extern "C" {{
 #endif
 
 /* The most threads for a call, in all the built modules of this program. It may change between calls. With 0 it is
- * FUSION_THREADS, or else the CPUs that the process may use. This module has work for at most {threads}.
+ * FUSION_THREADS, or else the CPUs that the process may use. This module takes at most {threads}.
  */
 extern int64_t {THREADS_SYMBOL};
 

@@ -13,7 +13,7 @@ from hlo.passes.rewrite import rewrite_opcodes
 from hlo.passes.simplify.bodies import commutative_opcode
 
 # Estimates. A part must be worth a thread, and have enough updates for each element to pay for its own copy.
-_MOST_PARTS = 16
+_MOST_PARTS = 128
 _PART_UPDATES = 1 << 14
 _UPDATES_PER_ELEMENT = 16
 

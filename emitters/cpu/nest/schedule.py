@@ -187,7 +187,7 @@ def _block(space: IterationSpace, axes: tuple[Axis, ...], cycles: float, target:
             break
         axis = axes[number]
         result[number] = replace(axis, block=_even_block(axis.steps, wanted))
-        wanted = wanted // result[number].blocks if result[number].blocks < 32 else 1
+        wanted = wanted // result[number].blocks if 4 * result[number].blocks < _MOST_GROUPS else 1
     return tuple(result)
 
 

@@ -83,6 +83,8 @@ def choose_blocking(layout: Layout, config: Config) -> Blocking:
     others = batches * parts * column_blocks
     if not by_columns or others < threads:
         row_blocks = _even_count(tiles, max(row_blocks, -(-wanted // column_blocks)), threads, others)
+    if row_blocks * others < threads:  # there are too few rows for so many threads
+        column_blocks = min(panels, -(-threads // (batches * parts * row_blocks)))
     return Blocking(level, step, depth_blocks, parts, column_blocks, row_blocks, shares_b)
 
 

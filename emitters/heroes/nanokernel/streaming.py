@@ -31,6 +31,7 @@ LEAST_COLUMNS = 128  # fewer sums than this fit in registers
 LEAST_ELEMENTS = 1 << 15  # of B in one batch
 _SUMS_BYTES = 16 << 10  # half of an L1 cache
 _BAND = 8  # rows of B that one pass over the sums takes: as many streams as the prefetchers follow well
+_LEAST_RUN_BYTES = 1024  # of each row of B in one work group, so that the prefetchers get going
 # The depth is split by the shape alone, so that the bits are the same for every thread count.
 _ENOUGH_GROUPS = 16
 _PART_DEPTH = 128
@@ -65,6 +66,9 @@ def choose_streaming(fusion: Fusion, config: Config) -> Streaming | None:
     blocks = -(-windows * rows * width * dtype.bytes // _SUMS_BYTES)
     band = _BAND if rows == 1 else _BAND // 2
     parts = max(-(-depth // (band * _MOST_BANDS)), min(_ENOUGH_GROUPS // (batches * blocks), depth // _PART_DEPTH))
+    if config.threaded:  # how the columns are dealt out changes no sum
+        runs_of_b = columns * product.b.array.dtype.bytes // _LEAST_RUN_BYTES
+        blocks = max(blocks, min(-(-config.threads // (batches * parts)), runs_of_b, windows))
     return Streaming(product, width, band, parts, blocks, dtype)
 
 

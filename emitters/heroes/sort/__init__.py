@@ -26,6 +26,7 @@ from indexing.expr import Expr
 
 _SHORT_ROW, _SHORT_ROW_OF_MANY = 8, 32  # rows that get a network of their exact length, unrolled
 _CHUNK = 1 << 15  # the fewest elements of a row that are worth a thread; an estimate
+_MOST_CHUNKS = 64  # each sums the counts of all the others, and with 128 that took longer than the sort
 _SELECTED_SHARE = 4  # a row must be this many times longer than the candidates that are held
 _MOST_CANDIDATES = 1 << 13
 
@@ -60,7 +61,7 @@ def _schedule(rows: Lines, config: Config) -> Schedule:
             "bitonic network", partial(network.sort_row, bitonic), bitonic.cycles + 3 * length, bitonic.size
         )
         return _each_row(rows, method, records.dtypes, config)
-    chunks = min(config.threads // max(1, rows.count), length // _CHUNK) if config.threaded else 1
+    chunks = min(config.threads // max(1, rows.count), length // _CHUNK, _MOST_CHUNKS) if config.threaded else 1
     if chunks > 1:
         return radix.in_chunks(chunks, lanes)
     return _each_row(
