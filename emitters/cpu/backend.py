@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
+from dataclasses import dataclass
 
 from emitters.cpu import chain, parts, scan
 from emitters.cpu.lowering import CpuLowering
@@ -35,7 +36,12 @@ from hlo.ir import Instruction
 _HEROES = (nanokernel, tiled, concatenate, dynamic_update_slice, loop, scatter, sort, linalg, decompose, fft, draw)
 
 
+@dataclass(frozen=True)
 class CpuBackend(Backend):
+    """`linked` has the names of the shared functions that are compiled already."""
+
+    linked: Container[str] = ()
+
     groups_can_wait = cuts_loops = True
 
     @property
@@ -62,5 +68,6 @@ class CpuBackend(Backend):
 
     def lower(self, plan: KernelPlan, name: str, alignments: Sequence[int] | None = None) -> KernelDefinition:
         kernel = KernelBuilder(plan, name, self.tuned(plan.tuning).config, alignments)
+        kernel.builder.linked = self.linked
         CpuLowering(kernel).walk(plan.schedule, [Site()])
         return kernel.finish()

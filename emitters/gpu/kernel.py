@@ -126,8 +126,8 @@ class GpuKernel(KernelBuilder):
         own = DeviceMemory(self.builder, memory.raw, memory.dtype, memory.size, widest)
         return DeviceBuffer(self.indices, own, buffer.shape)
 
-    def _table(self, op: Instruction) -> Buffer:
-        return self._on_device(super()._table(op), op.dtype.bytes)
+    def table(self, op: Instruction) -> Buffer:
+        return self._on_device(super().table(op), op.dtype.bytes)
 
     # Meeting other threads. Every thread of the group, or of the subgroup, must get here.
 

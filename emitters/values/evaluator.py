@@ -118,9 +118,9 @@ class Evaluator:
     def _constant(self, op: Instruction, at: Index) -> Value:
         if (elements := static_elements(op, at)) is not None:
             return self.builder.constant(elements, op.dtype)
-        return self.builder.cached((op, "table"), lambda: self._table(op)).load(at)
+        return self.builder.cached((op, "table"), lambda: self.table(op)).load(at)
 
-    def _table(self, op: Instruction) -> Buffer:
+    def table(self, op: Instruction) -> Buffer:
         """A small constant as a private global, named after its content."""
         builder, array = self.builder, op["value"].array.reshape(-1)
         kind = memref_type(op.dtype, array.size)

@@ -31,7 +31,7 @@ from fusion.runtime.artifact import Artifact, KernelSummary, LaunchSummary
 from fusion.runtime.executable import Executable
 from fusion.stopwatch import Stopwatch
 from fusion.toolchain import compile_objects, lowering, verified_text
-from fusion.toolchain.pieces import anonymous
+from fusion.toolchain.pieces import Pieces, anonymous
 from fusion.toolchain.pipeline import LLVM_STAGES
 from hlo.ir import Computation, Instruction
 
@@ -59,9 +59,11 @@ class Cpu(CpuBackend, CompilingBackend):
     def generate(self, planned: Planned, options: Options, stopwatch: Stopwatch) -> Artifact:
         program, entry = planned.program, planned.module.entry
         kernels = tuple(replace(kernel, symbol=anonymous(number)) for number, kernel in enumerate(planned.kernels))
+        pieces = Pieces(options.cache_dir, self.config)
+        renamed = replace(planned, kernels=kernels, backend=replace(self, linked=pieces))
         with borrowed_context(), stopwatch.phase("lower"):
-            modules = stopwatch.each("emit", emit_program(replace(planned, kernels=kernels), options.profile))
-            code = compile_objects(modules, planned.config, cache_dir=options.cache_dir)
+            modules = stopwatch.each("emit", emit_program(renamed, options.profile))
+            code = compile_objects(modules, planned.config, pieces=pieces)
         plans = [kernel.plan for kernel in planned.kernels]
         threads = options.threads if planned.config.threaded else 1
         return Artifact(

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from mlir import ir
 
 from emitters.values.builder.editing import find_ops
-from emitters.values.builder.marks import NANOKERNEL
+from emitters.values.builder.marks import SHARED
 from fusion.toolchain.codegen import Effort
 from fusion.toolchain.lowering import COLD, INLINE, verify
 from fusion.toolchain.pieces import Pieces
@@ -57,14 +57,16 @@ class Symbols:
     @property
     def joins_callers(self) -> bool:
         """Whether this is a kernel to inline, or a module that may call one."""
-        return bool(self.declared) or not self.inlined.isdisjoint(self.public)
+        return any(SHARED not in op.attributes for op in self.declared.values()) or not self.inlined.isdisjoint(
+            self.public
+        )
 
-    def part_with_nanokernels(self) -> dict[str, Symbols]:
-        """Only declare them, and give each in a module of its own. A nanokernel's name says all about it."""
+    def part_with_shared(self) -> dict[str, Symbols]:
+        """Only declare the shared functions, and give each in a module of its own."""
         parted = {}
-        for name in [name for name, op in self.private.items() if NANOKERNEL in op.attributes]:
+        for name in [name for name, op in self.private.items() if SHARED in op.attributes]:
             op, module = self.private.pop(name), ir.Module.create()
-            attributes = {key: op.attributes[key] for key in ("sym_name", "function_type", "sym_visibility")}
+            attributes = {key: op.attributes[key] for key in ("sym_name", "function_type", "sym_visibility", SHARED)}
             at = ir.InsertionPoint(op)
             self.declared[name] = ir.Operation.create("func.func", attributes=attributes, regions=1, ip=at).operation
             del op.attributes["sym_visibility"]
@@ -83,7 +85,7 @@ class Batch:
     """One module, which takes over the contents of others. `pieces` names what they are in the cache."""
 
     def __init__(self, members: Sequence[Symbols], pieces: Sequence[str] = ()) -> None:
-        self.module = ir.Module.create()
+        self.module: ir.Module = ir.Module.create()
         public = {name for member in members for name in member.public}
         self.inlined: set[str] = set()
         declared: set[str] = set()
@@ -100,14 +102,16 @@ class Batch:
                     body.append(op)
             for op in (*self._new_private_ops(member, number), *member.public.values()):
                 body.append(op)
+        self._private.clear()
         self.exports = _exports(members)
         self.pieces, self.declared, self.is_last = pieces, declared, False
+        self.joins_callers = any(member.joins_callers for member in members)
         cold = all(member.cold for member in members)
         self.effort = Effort.COLD if cold else Effort.INLINING if self.inlined else Effort.NORMAL
 
     def _new_private_ops(self, member: Symbols, number: int) -> list[ir.Operation]:
         """A member's helpers, renamed where a name is taken, and less those that the batch already has."""
-        repeated = {name for name, op in member.private.items() if name in self._taken and NANOKERNEL in op.attributes}
+        repeated = {name for name, op in member.private.items() if name in self._taken and SHARED in op.attributes}
         clashes = [name for name in member.private if name in self._taken and name not in repeated]
         # One that differs may be called by one whose text is the same, so they are shared all or none.
         shared = all(self._has(name, member.private[name]) for name in clashes)
@@ -150,9 +154,8 @@ def make_batches(modules: Iterable[ir.Module], pieces: Pieces, exports: list[str
     """Verify and merge the modules that the cache lacks, and hand on each batch as soon as it is full.
 
     Kernels to inline and the modules that call them go together, if they come next to each other. Cold modules go in
-    batches of their own, and so do nanokernels, which come before their callers. `exports` gets the public symbols.
+    batches of their own, and so do shared functions, ahead of their callers. `exports` gets the public symbols.
     """
-    nanokernels: set[str] = set()
     waiting: dict[str, dict[str, Sequence[Symbols]]] = {}
     ops: Counter[str] = Counter()
 
@@ -163,25 +166,26 @@ def make_batches(modules: Iterable[ir.Module], pieces: Pieces, exports: list[str
 
     for members in _groups(modules):
         first, joined = members[0], members[0].joins_callers
+        for member in members:
+            for symbol, shared in member.part_with_shared().items():
+                if pieces.claim(symbol):
+                    waiting.setdefault("shared", {})[symbol] = [shared]
+                    ops["shared"] += _count_ops(shared)
+                    yield from take("shared") if ops["shared"] >= BATCH_OPS else ()
         if joined or len(first.public) != 1:
             name = pieces.identify([member.module for member in members])
         else:
             name = pieces.identify_kernel(first.module, *first.public.values())
             first.public = {op.attributes["sym_name"].value: op for op in first.public.values()}
         exports += _exports(members)
-        if pieces.find(name):
+        if not pieces.claim(name):
             continue
-        for member in members:
-            for symbol, nanokernel in member.part_with_nanokernels().items():
-                if symbol not in nanokernels and not pieces.find(symbol):
-                    waiting.setdefault("nanokernels", {})[symbol] = [nanokernel]
-                nanokernels.add(symbol)
         kind = "joined" if joined else "cold" if first.cold else "other"
         waiting.setdefault(kind, {})[name] = members
         ops[kind] += BATCH_OPS if joined else _count_ops(first)
         if ops[kind] >= BATCH_OPS:
-            yield from take("nanokernels", kind)
-    for batch in take("nanokernels", "cold", "other"):
+            yield from take("shared", kind)
+    for batch in take("shared", "cold", "other"):
         batch.is_last = not waiting
         yield batch
 

@@ -40,6 +40,8 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "mlirContextAttachDiagnosticHandler": (c_uint64, _REF, _OnDiagnostic, _REF, _REF),
     "mlirContextDetachDiagnosticHandler": (None, _REF, c_uint64),
     "mlirDiagnosticPrint": (None, _REF, _OnText, _REF),
+    "mlirModuleCreateParse": (_REF, _REF, c_char_p, c_size_t),
+    "mlirOperationVerify": (c_bool, _REF),
     "mlirPassManagerRunOnOp": (c_bool, _REF, _REF),
     "mlirTranslateModuleToLLVMIR": (_REF, _REF, _REF),
     "LLVMContextCreate": (_REF,),
@@ -100,6 +102,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
 
 # These take long, and release the GIL. The rest keep it: while Python emits, getting it back takes 5 ms each time.
 _LONG = (
+    "mlirModuleCreateParse",
     "mlirPassManagerRunOnOp",
     "mlirTranslateModuleToLLVMIR",
     "LLVMRunPasses",
@@ -161,6 +164,7 @@ def _load() -> Any:
 
 _capsule_name = ctypes.PYFUNCTYPE(c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
 _capsule_pointer = ctypes.PYFUNCTYPE(c_void_p, ctypes.py_object, c_char_p)(("PyCapsule_GetPointer", ctypes.pythonapi))
+_new_capsule = ctypes.PYFUNCTYPE(ctypes.py_object, c_void_p, c_char_p, c_void_p)(("PyCapsule_New", ctypes.pythonapi))
 
 
 def handle(wrapper: Any) -> int:
@@ -196,7 +200,7 @@ def _array_type(length: int) -> Any:
     return c_void_p * length
 
 
-def run_mlir(name: str, context: ir.Context, arguments: tuple[int, ...], failure: str) -> Any:
+def run_mlir(name: str, context: ir.Context, arguments: tuple[object, ...], failure: str) -> Any:
     """Call a function that gives zero when it fails, and then raise `failure` with MLIR's diagnostics."""
     library, pieces = api(), []
     collect = _OnText(lambda start, length, _: pieces.append(ctypes.string_at(start, length)))
@@ -215,3 +219,10 @@ def run_mlir(name: str, context: ir.Context, arguments: tuple[int, ...], failure
     if not result:
         raise FusionError(failure + b"".join(pieces)[:MESSAGE_LIMIT].decode(errors="replace"))
     return result
+
+
+def parse_module(bytecode: bytes) -> ir.Module:
+    """In the current context. `Module.parse` would keep the GIL."""
+    context = ir.Context.current
+    module = run_mlir("mlirModuleCreateParse", context, (handle(context), bytecode, len(bytecode)), "invalid MLIR")
+    return ir.Module._CAPICreate(_new_capsule(module, b"mlir.ir.Module._CAPIPtr", None))

@@ -63,6 +63,15 @@ def schedule(module: ir.Module, config: Config, observe: Observer | None = None)
 
 def lower(module: ir.Module, config: Config, observe: Observer | None = None) -> None:
     """Lower to the LLVM dialect."""
+    run_own_passes(module, config, observe)
+    for upstream in UPSTREAM_PASSES:
+        run_passes(module, [upstream])
+        if observe:
+            observe(upstream.partition("{")[0], module)
+
+
+def run_own_passes(module: ir.Module, config: Config, observe: Observer | None = None) -> None:
+    """Those in Python, which leave only what the upstream passes lower."""
     vectorize_brgemms(module)
     if observe:
         observe("vectorize-brgemms", module)
@@ -83,13 +92,8 @@ def lower(module: ir.Module, config: Config, observe: Observer | None = None) ->
         observe("pool-calls", module)
     emulate_missing_instructions(module, config)
     hoist_scratch(module)
-    if not observe:
-        run_passes(module, UPSTREAM_PASSES)
-        return
-    observe("hoist-scratch", module)
-    for upstream in UPSTREAM_PASSES:
-        run_passes(module, [upstream])
-        observe(upstream.partition("{")[0], module)
+    if observe:
+        observe("hoist-scratch", module)
 
 
 def keep_outer_loops_rolled(module: ir.Module) -> None:

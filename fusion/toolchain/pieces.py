@@ -46,6 +46,7 @@ class Pieces:
         self.found: dict[str, Piece] = {}
         self._folder, self._config = folder, digest_of(config)
         self._slots: dict[str, Slot[Piece]] = {}
+        self._claimed: set[str] = set()
         self._names: dict[bytes, bytes] = {}
         self._repeats: Counter[str] = Counter()
 
@@ -71,11 +72,19 @@ class Pieces:
         self._names[old.encode()] = name.encode()
         return name
 
-    def find(self, name: str) -> bool:
-        slot = self._slots[name] = Slot(self._folder, lambda: ("piece", name, self._config))
-        if piece := slot.load():
-            self.found[name] = piece
-        return bool(piece)
+    def __contains__(self, name: object) -> bool:
+        """Whether a piece is in the cache, or has been claimed."""
+        if name not in self._slots:
+            slot = self._slots[str(name)] = Slot[Piece](self._folder, lambda: ("piece", name, self._config))
+            if piece := slot.load():
+                self.found[str(name)] = piece
+        return name in self.found or name in self._claimed
+
+    def claim(self, name: str) -> bool:
+        """Whether the caller is to compile a piece, and `keep` it."""
+        is_new = name not in self
+        self._claimed.add(name)
+        return is_new
 
     def keep(self, names: Iterable[str], piece: Piece) -> None:
         for name in names:

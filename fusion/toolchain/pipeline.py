@@ -2,36 +2,40 @@
 
 from __future__ import annotations
 
+import io
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import chain
-from pathlib import Path
 
 from mlir import ir
 
 from emitters.cpu.passes.pool_calls import FORK_JOIN
 from emitters.ir.target import Config
+from emitters.values.builder.core import borrowed_context
 from fusion.runtime.library import ObjectCode
 from fusion.toolchain import lowering
 from fusion.toolchain.batching import Batch, Symbols, make_batches
 from fusion.toolchain.codegen import Effort, LlvmModule
+from fusion.toolchain.llvm_api import handle, parse_module, run_mlir
 from fusion.toolchain.pieces import Piece, Pieces
 
-_MAX_COMPILE_THREADS = 8  # an estimate: Python and MLIR, on one thread, cannot feed more
+_MAX_COMPILE_THREADS = 8  # an estimate: Python, on one thread, cannot feed more
+
+Instrument = Callable[[ir.Module], None]
 
 
 def compile_objects(
     modules: Iterable[ir.Module],
     config: Config,
-    instrument: Callable[[ir.Module], None] | None = None,
-    cache_dir: Path | None = None,
+    instrument: Instrument | None = None,
+    pieces: Pieces | None = None,
 ) -> ObjectCode:
     """Compile modules that share one context, for any CPU target. They are consumed.
 
     Given an iterator, LLVM works on the first modules while the rest are still being emitted. It must then yield the
     kernels to inline and their callers next to each other. A sequence may be in any order. `instrument` may edit each
-    batch once it is in the LLVM dialect. What `cache_dir` holds of the modules is not compiled again.
+    batch once it is in the LLVM dialect. What `pieces` finds of the modules is not compiled again.
     """
     if isinstance(modules, Sequence):
         modules = _callers_last(modules)
@@ -39,17 +43,16 @@ def compile_objects(
     first = next(modules, None)
     if first is None:
         return ObjectCode((), ())
-    pieces, exports = Pieces(cache_dir, config), list[str]()
+    pieces, exports = pieces or Pieces(None, config), list[str]()
     jobs: list[tuple[Sequence[str], set[str], bool, Future[bytes]]] = []
-    workers = ThreadPoolExecutor(min(config.threads, _MAX_COMPILE_THREADS), "fusion-compile")
+    # Between its steps a worker waits for the GIL, so there is one to spare.
+    workers = ThreadPoolExecutor(min(config.threads + 1, _MAX_COMPILE_THREADS), "fusion-compile")
     try:
         with first.context, ir.Location.unknown():
             for batch in make_batches(chain([first], modules), pieces, exports):
-                calls_pool = _lower(batch, config, "weak_odr")
-                if instrument:
-                    instrument(batch.module)
-                    lowering.verify(batch.module, "after instrumenting")
-                job = _start(workers, LlvmModule(batch.module, config.target, batch.effort), batch.is_last)
+                _prepare(batch, config)
+                calls_pool = FORK_JOIN in ir.SymbolTable(batch.module.operation)
+                job = _start(workers, batch, config, instrument)
                 jobs.append((batch.pieces, batch.declared, calls_pool, job))
         for names, declared, calls_pool, job in jobs:
             shared = (image for name in sorted(declared & pieces.found.keys()) for image in pieces.found[name].objects)
@@ -84,8 +87,8 @@ def stages(modules: Iterable[ir.Module], config: Config, with_mlir: bool = True)
                 lowering.lower(copy, config, keep)
         texts = [(name, _nested_text(parts)) for name, parts in copies.items()]
         batch = Batch([Symbols.of(module) for module in modules])
-        _lower(batch, config)
-        translated = LlvmModule(batch.module, config.target, batch.effort)
+        _prepare(batch, config)
+        translated = _translate(batch.module, batch, config, "external")
     yield from texts
     yield "llvm-unoptimized", translated.text()
     translated.optimize()
@@ -123,26 +126,47 @@ def _callers_last(modules: Sequence[ir.Module]) -> list[ir.Module]:
     return sorted(modules, key=lambda module: Symbols.of(module).joins_callers)
 
 
-def _lower(batch: Batch, config: Config, linkage: str = "external") -> bool:
+def _prepare(batch: Batch, config: Config) -> None:
     if batch.effort is Effort.NORMAL:
         lowering.keep_outer_loops_rolled(batch.module)
-    lowering.lower(batch.module, config)
-    lowering.set_function_attributes(batch.module, config.target, set(batch.exports), batch.inlined, linkage)
-    lowering.verify(batch.module, "after lowering")
-    return FORK_JOIN in ir.SymbolTable(batch.module.operation)
+    lowering.run_own_passes(batch.module, config)
 
 
-def _start(workers: ThreadPoolExecutor, module: LlvmModule, is_last: bool) -> Future[bytes]:
-    def generate() -> bytes:
-        try:
-            module.optimize()
-            return module.object_file()
-        finally:
-            module.close()
+def _translate(
+    module: ir.Module, batch: Batch, config: Config, linkage: str = "weak_odr", instrument: Instrument | None = None
+) -> LlvmModule:
+    lowering.run_passes(module, lowering.UPSTREAM_PASSES)
+    lowering.set_function_attributes(module, config.target, set(batch.exports), batch.inlined, linkage)
+    if instrument:
+        instrument(module)
+    run_mlir("mlirOperationVerify", module.context, (handle(module.operation),), "invalid MLIR after lowering")
+    return LlvmModule(module, config.target, batch.effort)
 
+
+def _object_file(module: LlvmModule) -> bytes:
+    try:
+        module.optimize()
+        return module.object_file()
+    finally:
+        module.close()
+
+
+def _from_bytecode(bytecode: bytes, batch: Batch, config: Config) -> bytes:
+    with borrowed_context():
+        translated = _translate(parse_module(bytecode), batch, config)
+    return _object_file(translated)
+
+
+def _start(workers: ThreadPoolExecutor, batch: Batch, config: Config, instrument: Instrument | None) -> Future[bytes]:
     # After the last batch this thread would only wait, and executors refuse work once Python has begun to exit.
-    if not is_last and threading.main_thread().is_alive():
-        return workers.submit(generate)
-    job: Future[bytes] = Future()
-    job.set_result(generate())
-    return job
+    if batch.is_last or not threading.main_thread().is_alive():
+        job: Future[bytes] = Future()
+        job.set_result(_object_file(_translate(batch.module, batch, config, instrument=instrument)))
+        return job
+    # A driver cannot be read back until it is lowered, since it calls with pointers what is defined on memrefs.
+    if instrument or batch.joins_callers:
+        return workers.submit(_object_file, _translate(batch.module, batch, config, instrument=instrument))
+    bytecode = io.BytesIO()
+    batch.module.operation.write_bytecode(bytecode)
+    batch.module = None  # only this thread may free it
+    return workers.submit(_from_bytecode, bytecode.getvalue(), batch, config)

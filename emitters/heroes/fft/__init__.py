@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 from emitters.heroes.fft.butterfly import radices
+from emitters.heroes.fft.passes import shared_pass
 from emitters.heroes.fft.transfer import Signals, Terminal
 from emitters.heroes.fft.twiddles import stockham_step, untangled
 from emitters.heroes.solo import STACK_BYTES, index_along, live_results, sole_hero
@@ -18,6 +19,10 @@ from emitters.values.site import Site
 from hlo.dtypes import DType
 from hlo.ir import Instruction
 from indexing.expr import ZERO, constant
+
+# A larger butterfly takes long to compile, and long enough to run to hide a copy, so it works between the workspaces.
+_LARGEST_OWN_RADIX = 8
+_LEAST_SHARED_POINTS = 11  # a shorter transform has one pass or two small ones, which LLVM may keep in registers
 
 
 def plan(fusion: Fusion, backend: Backend) -> KernelPlan | Refusal:
@@ -72,14 +77,15 @@ def _transform(
 ) -> None:
     """The first and the last pass work on the arrays themselves where those have the signals side by side."""
     is_complex = len(op.operands) == len(op.shapes)
-    reads_directly = is_complex and not source.is_tiled
-    writes_directly = is_complex and not target.is_tiled
+    passes = radices(points)
+    reads_directly = is_complex and not source.is_tiled and min(passes, default=1) <= _LARGEST_OWN_RADIX
+    writes_directly = is_complex and not target.is_tiled and max(passes, default=1) <= _LARGEST_OWN_RADIX
     if not reads_directly:
         source.read_into(front)
     if len(op.shapes) == 1:
         _untangle(front, points, op.dtype, inverse=True)
     done = 1
-    for radix in radices(points):
+    for radix in passes:
         reader = source if reads_directly and done == 1 else front
         writer = target if writes_directly and done * radix == points else back
         _pass(kernel, op, reader, writer, radix, done, points // (done * radix))
@@ -99,6 +105,9 @@ def _pass(
     stride: int,
     left: int,
 ) -> None:
+    if isinstance(source, Signals) and isinstance(target, Signals) and radix * stride * left >= _LEAST_SHARED_POINTS:
+        shared_pass(kernel, source.memory, target.memory, source.lanes, radix, stride, left, op["inverse"])
+        return
     with kernel.loop(0, left) as p, kernel.loop(0, stride) as q:
         for point, value in stockham_step(kernel, source.load, p, q, radix, stride, left, op["inverse"]):
             target.store(point, value)

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from emitters.heroes.fft.passes import shared_transpose
 from emitters.heroes.solo import index_along
 from emitters.values import shuffles
+from emitters.values.buffer import Buffer
 from emitters.values.builder import Value
 from emitters.values.builder.memory import Memory
 from emitters.values.indices import lane
@@ -16,6 +18,8 @@ from emitters.values.kernel import KernelBuilder
 from emitters.values.number import Number
 from hlo.ir import Instruction
 from indexing.expr import Expr, Index
+
+_LEAST_SHARED_LANES = 8  # a smaller square is too little work for a call
 
 
 @dataclass(frozen=True)
@@ -72,6 +76,8 @@ class Terminal:
                 for number, value in enumerate(self.load(point).parts):
                     signals.store_slot(point * len(self.parts) + number, value)
             return
+        if self._transposed_by_calls(signals, self.kernel.stored, None):
+            return
         with self._tiles() as start:
             indices = [self._index(row, start + lane(self.lanes)) for row in range(self.lanes)]
             for number, part in enumerate(filter(None, self.parts)):
@@ -85,12 +91,30 @@ class Terminal:
             with self.kernel.loop(0, self.dims[self.axis]) as point:
                 self.store(point, Number(signals.load_slot(point * count + number) for number in range(count)))
             return
+        if self._transposed_by_calls(signals, self.kernel.outputs, 1 / self.divisor):
+            return
         with self._tiles() as start:
             for number, part in enumerate(self.parts):
                 if part:
                     columns = [signals.load_slot((start + step) * count + number) for step in range(self.lanes)]
                     for row, value in enumerate(shuffles.transposed(columns)):
                         self._store(part, self._index(row, start + lane(self.lanes)), value)
+
+    def _transposed_by_calls(
+        self, signals: Signals, buffers: Mapping[Instruction, Buffer], scale: float | None
+    ) -> bool:
+        """That is possible if the parts are row-major arrays, and so neither computed here nor laid out by field."""
+        found = {number: buffers.get(part) for number, part in enumerate(self.parts) if part}
+        plain = {n: buffer for n, buffer in found.items() if buffer and not buffer.shape.layout and not buffer.origin}
+        if len(plain) < len(found) or self.lanes < _LEAST_SHARED_LANES:
+            return False
+        builder, length = self.kernel.builder, self.dims[self.axis]
+        first = builder.index(self.kernel.indices.value(self.first * length))
+        for n, buffer in plain.items():
+            shared_transpose(
+                builder, buffer.memory, first, length, signals.memory, n, len(self.parts), self.lanes, scale
+            )
+        return True
 
     @contextmanager
     def _tiles(self) -> Iterator[Expr]:

@@ -12,6 +12,7 @@ from emitters.values.number import Number
 from hlo import ops
 from hlo.dtypes import DType
 from hlo.fourier import roots_of_unity
+from hlo.ir import Instruction
 from indexing.expr import Expr, constant
 
 
@@ -31,8 +32,7 @@ def stockham_step(
     """
     spectrum = butterfly([load(q + (p + j * left) * stride) for j in range(radix)], inverse)
     if left > 1:
-        roots = roots_of_unity(np.outer(range(left), range(1, radix)), radix * left, inverse)
-        entry = _table(kernel, roots, spectrum[0].re.dtype)
+        entry = _entries(kernel, pass_twiddles(radix, left, inverse, spectrum[0].re.dtype))
         spectrum[1:] = [value * entry(p, constant(k)) for k, value in enumerate(spectrum[1:])]
     return [(q + (p * radix + k) * stride, value) for k, value in enumerate(spectrum)]
 
@@ -42,11 +42,19 @@ def untangled(kernel: Evaluator, point: Number, mirror: Number, k: Expr, half: i
     weight = 1.0 if inverse else 0.5
     turns = weight * roots_of_unity(2 * np.arange(k.high + 1) + half, 4 * half, inverse)
     even = Number([point.re + mirror.re, point.im - mirror.im])
-    odd = Number([point.re - mirror.re, point.im + mirror.im]) * _table(kernel, turns, point.re.dtype)(k)
+    odd = Number([point.re - mirror.re, point.im + mirror.im]) * _entries(kernel, _table(turns, point.re.dtype))(k)
     even = even if inverse else even.scaled(weight)
     return [even + odd, Number([even.re - odd.re, odd.im - even.im])]
 
 
-def _table(kernel: Evaluator, values: np.ndarray, dtype: DType) -> Callable[..., Number]:
-    table = ops.constant(np.stack([values.real, values.imag], -1), dtype)
+def pass_twiddles(radix: int, left: int, inverse: bool, dtype: DType) -> Instruction:
+    """For each butterfly and each result but its first, the real and the imaginary part."""
+    return _table(roots_of_unity(np.outer(range(left), range(1, radix)), radix * left, inverse), dtype)
+
+
+def _table(values: np.ndarray, dtype: DType) -> Instruction:
+    return ops.constant(np.stack([values.real, values.imag], -1), dtype)
+
+
+def _entries(kernel: Evaluator, table: Instruction) -> Callable[..., Number]:
     return lambda *index: Number(kernel.value(table, (*index, constant(part))) for part in (0, 1))

@@ -11,7 +11,6 @@ that kernels with the same block share one function whatever their shapes.
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
@@ -20,14 +19,13 @@ from typing import NamedTuple
 from mlir import ir
 
 from emitters.heroes.nanokernel.isa import TILE_ROWS, Block
-from emitters.ir.target import Config
 from emitters.values.builder import INDEX, Builder, Value
 from emitters.values.builder.marks import NANOKERNEL
-from emitters.values.builder.memory import Memory, memref_type
+from emitters.values.builder.memory import Memory
+from emitters.values.builder.shared import call_shared
 from emitters.values.builder.views import DYNAMIC, reinterpreted
 from hlo.dtypes import BF16, F16, PRED, DType
 
-_ANY_SIZE = 1 << 40  # a bare pointer needs a static type, and the function serves buffers of every size
 _SHORT_LOOP = 4  # an innermost loop of at most this many steps keeps its size, so that LLVM can unroll it
 
 
@@ -80,21 +78,13 @@ class Brgemm:
 
     def call(self, builder: Builder, arguments: Arguments) -> None:
         _, *given = (number for number, known in zip(chain(*self.loops), self.fixed, strict=True) if known == DYNAMIC)
-        memories = [
-            reinterpreted(builder, m.raw, 0, [_ANY_SIZE], [1], memref_type(m.dtype, _ANY_SIZE)) for m in arguments[:3]
-        ]
-        operands = [*memories, *(v.raw for v in (*arguments[3:7], *arguments.rows, *map(builder.index, given)))]
-        if self.name not in ir.SymbolTable(builder.module.operation):
-            self._define(builder.module, [operand.type for operand in operands], builder.config)
-        builder.op("func.call", operands, [], {"callee": ir.FlatSymbolRefAttr.get(self.name)})
+        call_shared(builder, self.name, arguments[:3], [*arguments[3:7], *arguments.rows, *given], self._define)
 
-    def _define(self, module: ir.Module, types: Sequence[ir.Type], config: Config) -> None:
+    def _define(self, builder: Builder, *_: object) -> None:
         """One `linalg.generic`: A is [row, loops..., group] at each row offset, and B is [loops..., column, group]."""
-        builder = Builder(module, self.name, types, config)
         multiplier, height, columns = self.block.multiplier, self.height, self.block.columns
         group, accumulator, count = multiplier.group, multiplier.accumulator, self.block.rows // height
         tile = [*[1] * (len(self.loops) - 1), multiplier.depth_multiple // group, group]
-        builder.function.attributes["sym_visibility"] = ir.StringAttr.get("private")
         builder.function.attributes[NANOKERNEL] = ir.DenseI64ArrayAttr.get(tile)
 
         a, b, c, b_offset, c_offset, trips, resume, *rest = builder.arguments
@@ -129,7 +119,6 @@ class Brgemm:
             values = [_extended(builder, *pair, accumulator) for pair in zip(body.arguments, dtypes, strict=True)]
             pairs = zip(values[:count], values[count + 1 :], strict=True)
             builder.op("linalg.yield", [(total + row * values[count]).raw for row, total in pairs])
-        builder.finish()
 
 
 def _extended(builder: Builder, raw: ir.Value, dtype: DType, accumulator: DType) -> Value:

@@ -9,6 +9,8 @@ from emitters.heroes.solo import position
 from emitters.heroes.sort.records import Record, Records, Table
 from emitters.ir.target import Config
 from emitters.values.builder import Builder, Value
+from emitters.values.builder.memory import Memory
+from emitters.values.builder.shared import call_shared
 from emitters.values.indices import lane
 from emitters.values.kernel import KernelBuilder
 from hlo.dtypes import F64, PRED, U64
@@ -19,6 +21,7 @@ _HELD = 8  # vectors that go through three rounds between a load and a store
 # For one vector in one round, and for each of its words when there are several. Measured on Zen 3. A vector of twice
 # as many bytes takes twice as long on Zen 5.
 _ROUND_CYCLES, _WORD_CYCLES, _MEASURED_BYTES = 0.6, 1.7, 32
+_LEAST_SHARED = 128  # records: from here on, a size that is known only at run time costs under 3%
 _NORMAL_BIT = 61  # with this as its highest bit, a word is a positive and normal f64
 
 
@@ -113,29 +116,44 @@ class Bitonic:
         return self.exchange.unmarked(table.load(self.place(rank)))
 
     def sort(self, builder: Builder, table: Table) -> None:
-        with builder.loop(0, self.size, _HELD * self.lanes) as start:
+        levels = self.size.bit_length() - 1
+        if self.size < _LEAST_SHARED:
+            self._sort(builder, table, builder.index(levels))
+            return
+
+        def define(inner: Builder, memories: list[Memory], numbers: list[Value]) -> None:
+            self._sort(inner, Table(tuple(memories), numbers[0]), numbers[1])
+
+        words = "_".join(map(str, self.exchange.records.dtypes)) + "_as_floats" * self.exchange.as_floats
+        call_shared(
+            builder, f"bitonic_{words}x{self.lanes}", table.memories, [builder.index(table.base), levels], define
+        )
+
+    def _sort(self, builder: Builder, table: Table, levels: Value) -> None:
+        """Of `2 ** levels` records. Only a short network, which is not shared, may go by its own size."""
+        size, depth = builder.index(1) << levels, levels - (self.lanes.bit_length() - 1)
+        with builder.loop(0, size, _HELD * self.lanes) as start:
             places = [start + k * self.lanes for k in range(_HELD)]
             held = [self.exchange.marked(table.load(place, self.lanes)) for place in places]
             self._store(table, places, self.exchange.run(held, comparators(_HELD)))
-        depth = self.vectors.bit_length() - 1
         if self.size == _HELD:
             return
-        with builder.loop(4, self.size.bit_length()) as level:  # merges sorted runs into runs of 2 ** level
-            if depth > 3:
+        with builder.loop(4, levels + 1) as level:  # merges sorted runs into runs of 2 ** level
+            if self.size >= _LEAST_SHARED or self.vectors > _HELD:
                 with builder.when(level <= depth):
-                    self._three_rounds(builder, table, level - 3, mirrored=True)
+                    self._three_rounds(builder, table, size, level - 3, mirrored=True)
             for lane_bits in range(1, self.lanes.bit_length()):
                 with builder.when(level.eq(depth + lane_bits)):
-                    self._across_lanes(builder, table, lane_bits)
+                    self._across_lanes(builder, table, size, lane_bits)
             # The last three rounds may repeat some before them, which changes nothing.
             with builder.loop(0, (level <= depth).select(level - 3, depth), 3) as done:
                 left = (level <= depth).select(level - 3, depth) - done
-                self._three_rounds(builder, table, (left - 3).max(0), mirrored=False)
+                self._three_rounds(builder, table, size, (left - 3).max(0), mirrored=False)
 
-    def _three_rounds(self, builder: Builder, table: Table, shift: Value, mirrored: bool) -> None:
+    def _three_rounds(self, builder: Builder, table: Table, size: Value, shift: Value, mirrored: bool) -> None:
         """The rounds at 4, 2 and 1 times `2 ** shift` vectors apart. The first round of a merge is `mirrored`."""
         stride = builder.index(self.lanes) << shift
-        with builder.loop(0, self.size // _HELD, self.lanes) as step:
+        with builder.loop(0, size >> _HELD.bit_length() - 1, self.lanes) as step:
             low = step & stride - 1
             block = (step - low) * _HELD
             starts = block + low, block + (stride - self.lanes - low if mirrored else low)
@@ -144,7 +162,7 @@ class Bitonic:
             held = [table.load(place, self.lanes) for place in places]
             self._store(table, places, self.exchange.run(held, first + _halvings(2, 1)))
 
-    def _across_lanes(self, builder: Builder, table: Table, bits: int) -> None:
+    def _across_lanes(self, builder: Builder, table: Table, size: Value, bits: int) -> None:
         """The rounds of a merge that span `2 ** bits` lanes."""
 
         def flipped(record: Record, mask: int) -> Record:
@@ -153,8 +171,8 @@ class Bitonic:
         def upper(bit: int) -> Value:
             return builder.constant([bool(k >> bit & 1) for k in range(self.lanes)], PRED)
 
-        with builder.loop(0, self.size // 2, self.lanes) as start:
-            places, mirror = [start, self.size - self.lanes - start], (1 << bits) - 1
+        with builder.loop(0, size >> 1, self.lanes) as start:
+            places, mirror = [start, size - self.lanes - start], (1 << bits) - 1
             front, back = (table.load(place, self.lanes) for place in places)
             low, high = self.exchange.ordered(front, flipped(back, mirror))
             held = [_chosen(upper(bits - 1), high, low), flipped(_chosen(upper(bits - 1), low, high), mirror)]

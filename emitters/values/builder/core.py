@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Container, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -95,6 +95,7 @@ class Builder:
         self._types: dict[tuple[DType, int], ir.Type] = {}
         self._attributes: dict[str, ir.Attribute] = {}
         self._constants: dict[Hashable, Value] = {}
+        self.linked: Container[str] = ()  # the shared functions that need only be declared
         self.memo: dict[Hashable, Any] = {}  # what is defined here; leaving a region forgets its entries
         self.writes = 0  # how many ops so far may write memory: a load can be reused while this stays the same
 

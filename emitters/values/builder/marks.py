@@ -19,6 +19,9 @@ TILE_LOOP = "fusion.tile_loop"
 # On a `memref.reinterpret_cast` to rows: a `memref.prefetch` of it stands for all of it, spread over the loops after.
 TILE = "fusion.tile"
 
+# On a private function, or its declaration: see `shared.py`.
+SHARED = "fusion.shared"
+
 # On a nanokernel's function until it is lowered: the tile size of each reduction, which one instruction takes.
 NANOKERNEL = "fusion.nanokernel"
 
