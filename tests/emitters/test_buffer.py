@@ -12,7 +12,8 @@ ALL = (lane(4),)
 def run(body):
     """`body` gets the kernel, an array that starts as X, and returns what to store."""
 
-    def emit(plan, kernel):
+    def emit(plan, outside):
+        kernel = outside._kernel  # scratch is not among the members that outside emitters get
         array = kernel.scratch(plan.hero.shape)
         array.store(ALL, kernel.value(plan.hero.operands[0], ALL))
         body(kernel, array)

@@ -19,7 +19,8 @@ GELU = str(Path(__file__).parents[3] / "examples" / "gelu.hlo")
 def test_kernels_in_a_loop_are_counted_compared_plotted_and_traced(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     Path("loop.hlo").write_text(LOOP)
-    assert main(["bench", "loop.hlo", "--seconds=0.01", "--json", "--plot=p.svg", "--trace=t.json"]) == 0
+    flags = ["--disable=iterate", "--seconds=0.01", "--json", "--plot=p.svg", "--trace=t.json"]
+    assert main(["bench", "loop.hlo", *flags]) == 0
     out, err = capsys.readouterr()
     result = json.loads(out)
     (tanh,) = (kernel for kernel in result["kernels"] if kernel["name"] == "y")
