@@ -49,7 +49,8 @@ def test_the_text_opens_with_the_costliest_kernels(command):
     assert lines[2].split() == ["share", "predicted", "us", "calls", "kernel", "emitter", "line", "layer"]
     shares = [float(line.split("%")[0]) for line in lines[3:8]]
     assert shares[:4] == sorted(shares[:4], reverse=True) and sum(shares) == pytest.approx(100, abs=0.3)
-    assert "test_overview.py:" in lines[3] and "Net/" in lines[3] and len(lines) < 16
+    assert "test_overview.py:" in lines[3] and "Net/" in lines[3]
+    assert not any(line.startswith("kernel ") for line in lines)
     assert "\nkernel " in command("explain", SOURCES["stablehlo"](), "--top", 4, "--all")[1]
 
 

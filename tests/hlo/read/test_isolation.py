@@ -62,7 +62,9 @@ def test_a_server_that_has_ended_is_replaced():
     assert echo("again") == "again"
 
 
-def test_an_interrupted_request_leaves_no_answer_behind():
+def test_an_interrupted_request_leaves_no_answer_behind(request):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job starts with it ignored
+    request.addfinalizer(partial(signal.signal, signal.SIGINT, before))
     echo("")
     with pytest.raises(KeyboardInterrupt):
         isolated(partial(os.kill, os.getpid(), signal.SIGINT), "x", 0)
