@@ -7,14 +7,13 @@ import os
 import pickle
 import re
 import stat
-import tempfile
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from fusion.fingerprint import canonical, compiler_fingerprint
+from hlo.frozen import frozen
 
 _T = TypeVar("_T")
 
@@ -29,7 +28,7 @@ _room: dict[Path, tuple[int, int]] = {}
 _SHARE_OF_ROOM = 16
 
 
-@dataclass(frozen=True)
+@frozen
 class DiskCache:
     """Bytes by their key, a SHA-256 digest. The entries that were used longest ago make room for new ones."""
 
@@ -38,7 +37,7 @@ class DiskCache:
     max_entries: int = 32768
 
     def path(self, key: bytes) -> Path:
-        return self.folder / f"code-{key[0] % _SHARDS:x}" / key.hex()
+        return self.folder / f"code-{key[0] % _SHARDS:x}/{key.hex()}"
 
     def load(self, key: bytes) -> bytes | None:
         """What was stored for `key`, if it is whole and nobody but this user can have written it."""
@@ -70,9 +69,10 @@ class DiskCache:
                 path.parent.mkdir(0o700, exist_ok=True)
                 spare_bytes, spare_entries = self._make_room(path.parent, size)
             _room[path.parent] = spare_bytes - size, spare_entries - 1
-            descriptor, partial = tempfile.mkstemp(".partial", path.name + ".", path.parent)
+            partial = f"{path}.{os.urandom(8).hex()}.partial"
+            descriptor = os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
             try:
-                with open(descriptor, "wb") as file:
+                with open(descriptor, "wb", 1 << 16) as file:
                     file.writelines((_checksum(key, payload), payload))
                 os.replace(partial, path)
             except BaseException:
@@ -116,8 +116,10 @@ class Slot(Generic[_T]):
     def __init__(self, folder: Path | None, inputs: Callable[[], Any]) -> None:
         self._compiler = compiler_fingerprint() if folder else None
         self._disk = DiskCache(folder) if folder and self._compiler else None
+        self._inputs = inputs
         if self._compiler:
-            self._key = hashlib.sha256(self._compiler + canonical(inputs()).encode()).digest()
+            self._given = inputs()
+            self._key = hashlib.sha256(self._compiler + canonical(self._given).encode()).digest()
 
     def __bool__(self) -> bool:
         return self._disk is not None
@@ -127,7 +129,8 @@ class Slot(Generic[_T]):
         return None if payload is None else pickle.loads(payload)
 
     def store(self, value: _T) -> None:
-        if self._disk and compiler_fingerprint() == self._compiler:
+        """Unless the compiler or an input, such as a tuning record, changed while `value` was made."""
+        if self._disk and compiler_fingerprint() == self._compiler and self._inputs() == self._given:
             with suppress(pickle.PicklingError, TypeError, AttributeError, RecursionError):  # not all values are data
                 self._disk.store(self._key, pickle.dumps(value, pickle.HIGHEST_PROTOCOL))
 

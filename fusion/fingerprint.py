@@ -16,7 +16,7 @@ import jaxlib.version
 import ml_dtypes
 import numpy as np
 
-from fusion.host import mlir_library
+from fusion.host import compiler_libraries
 
 _ROOT = Path(__file__).parents[1]
 _PACKAGES = ("hlo", "indexing", "emitters", "fusion")
@@ -37,37 +37,52 @@ def compiler_fingerprint() -> bytes | None:
     """A digest of the sizes and times of our source files, and of the libraries that shape its output.
 
     It is None if the source cannot be listed, or was edited while this process ran: the files may then describe other
-    code than what is running. An edit matters only once it is imported, so they are listed again only after an import.
+    code than what is running. A later edit matters only once it is imported, so a file is looked at again only then.
     """
     try:
-        digest, newest = _survey(len(sys.modules))
+        survey = _survey()
+        return survey.digest if 0 < survey.newest <= _STARTED and survey.covers_imports() else None
     except OSError:
         return None
-    return digest if newest and newest <= _STARTED and digest == _first_digest() else None
 
 
-@cache
-def _first_digest() -> bytes:
-    return _survey(len(sys.modules))[0]
+class _Survey:
+    """`newest` is the time of the last edit."""
+
+    def __init__(self) -> None:
+        found, folders = {}, [str(_ROOT / package) for package in _PACKAGES]
+        self._seen, self._holds = set(sys.modules), True
+        while folders:
+            with os.scandir(folders.pop()) as listing:
+                for entry in listing:
+                    if entry.name.endswith(".py"):
+                        found[entry.path] = _stamp(entry)
+                    elif entry.name != "__pycache__" and entry.is_dir():
+                        folders.append(entry.path)
+        self._stamps, now = found, time.time_ns()
+        self.newest = max((changed for *_, changed in found.values() if changed <= now), default=bool(found)) / 1e9
+        versions = sys.version, np.__version__, ml_dtypes.__version__, jaxlib.version.__version__
+        libraries = [(str(path), _stamp(path)) for path in compiler_libraries()]
+        self.digest = hashlib.sha256(repr((versions, libraries, sorted(found.items()))).encode()).digest()
+
+    def covers_imports(self) -> bool:
+        if len(sys.modules) != len(self._seen):
+            modules = sys.modules.copy()
+            for name in modules.keys() - self._seen:
+                path = name.partition(".")[0] in _PACKAGES and getattr(modules[name], "__file__", None)
+                if path and self._stamps.get(path) != _stamp(Path(path)):
+                    self._holds = False
+            self._seen = set(modules)
+        return self._holds
 
 
-@lru_cache(maxsize=1)
-def _survey(imports: int) -> tuple[bytes, float]:
-    """The digest, and the time of the last edit. A copy may keep a file's size and time of edit, but not its ctime."""
-    files, folders = [(str(mlir_library()), mlir_library().stat())], [str(_ROOT / package) for package in _PACKAGES]
-    while folders:
-        with os.scandir(folders.pop()) as listing:
-            for entry in listing:
-                if entry.name.endswith(".py"):
-                    files.append((entry.path, entry.stat()))
-                elif entry.name != "__pycache__" and entry.is_dir():
-                    folders.append(entry.path)
-    stamps = sorted((path, status.st_size, status.st_mtime_ns, status.st_ctime_ns) for path, status in files)
-    versions = sys.version, np.__version__, ml_dtypes.__version__, jaxlib.version.__version__
-    now = time.time()
-    edits = [status.st_ctime for _, status in files[1:] if status.st_ctime <= now]
-    newest = max(edits, default=sys.float_info.min) if len(files) > 1 else 0
-    return hashlib.sha256(repr((versions, stamps)).encode()).digest(), newest
+_survey = cache(_Survey)
+
+
+def _stamp(file: Path | os.DirEntry[str]) -> tuple[int, int, int]:
+    """A copy may keep a file's size and time of edit, but not its ctime."""
+    status = file.stat()
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def canonical(value: Any) -> str:

@@ -15,6 +15,7 @@ from numpy._core import _multiarray_umath  # type: ignore[attr-defined]
 
 from hlo.errors import FusionError
 
+_SUFFIX = "dylib" if sys.platform == "darwin" else "so"
 _VARYING = ("cpu MHz", "bogomips", "BogoMIPS")  # lines of /proc/cpuinfo
 
 
@@ -29,15 +30,28 @@ class Cpu(NamedTuple):
 
 @cache
 def mlir_library() -> Path:
-    spec, name = find_spec("mlir"), f"libMLIRPythonCAPI.{'dylib' if sys.platform == 'darwin' else 'so'}"
+    spec, name = find_spec("mlir"), f"libMLIRPythonCAPI.{_SUFFIX}"
     for folder in (spec and spec.submodule_search_locations) or ():
         if (path := Path(folder, "_mlir_libs", name)).exists():
             return path
     raise FusionError("the MLIR bindings are missing: install xtc-mlir-python-bindings")
 
 
+def compiler_libraries() -> list[Path]:
+    """That of MLIR, and that of LLVM, which comes from another package."""
+    spec = find_spec("llvm")
+    folders = (spec and spec.submodule_search_locations) or ()
+    return [mlir_library(), *(path for each in folders if (path := Path(each, "lib", f"libLLVM.{_SUFFIX}")).exists())]
+
+
+def open_libraries() -> None:
+    """Load MLIR and LLVM, which takes 25 ms and 70 MB. `ctypes.CDLL` would keep the GIL, and bind every symbol."""
+    if dlopen := getattr(ctypes.CDLL(None), "dlopen", None):  # an old glibc has it in a library of its own
+        dlopen(os.fsencode(mlir_library()), os.RTLD_LAZY)
+
+
 def probe_cpu() -> Cpu:
-    """This loads LLVM, which takes 30 ms and 70 MB."""
+    open_libraries()
     library = ctypes.CDLL(str(mlir_library()))
 
     def ask(question: str) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 import os
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field, fields
+from dataclasses import field, fields
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from fusion.machine import usable_cpus
 from fusion.targets import TARGET_NAMES, resolve_target
 from fusion.tuning_records import load_records
 from hlo.errors import FusionError
+from hlo.frozen import frozen
 
 MAX_THREADS = 256
 VARIANT_NAMES = ("auto", "scalar", "vector", "threads", "double_buffer")
@@ -90,7 +91,7 @@ def _option(parse: Callable[[Any], Any], description: str, **default: Any) -> An
     return field(metadata={"parse": parse, "help": description}, **default)
 
 
-@dataclass(frozen=True)
+@frozen
 class Options:
     """Each field also takes its value as text. Its metadata holds a line of `help`."""
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import sys
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -137,11 +138,11 @@ def _target(name: str, triple: str, cpu: str, features: frozenset[str], caches: 
 _remembered: list[Cpu] = []
 
 
-def remember_host(cache_dir: Path | None) -> None:
+def remember_host(cache_dir: Path | None, probe: Callable[[], Cpu] = probe_cpu) -> None:
     """Learn what this machine is through the cache, so that resolving a target need not load LLVM."""
     if not _remembered:
         identity = cpu_identity()
-        _remembered.append(cached(cache_dir if identity else None, lambda: ("host", identity), probe_cpu))
+        _remembered.append(cached(cache_dir if identity else None, lambda: ("host", identity), probe))
 
 
 @cache

@@ -8,7 +8,6 @@ import os
 import tempfile
 import warnings
 from contextlib import suppress
-from dataclasses import dataclass
 from enum import IntEnum
 from functools import lru_cache
 from pathlib import Path
@@ -16,6 +15,7 @@ from typing import Any
 
 from emitters.ir.target import Overlap, Target, Tuning, Variant
 from hlo.errors import FusionError
+from hlo.frozen import frozen
 
 VERSION = 1
 
@@ -28,7 +28,7 @@ class TuningWarning(UserWarning):
     """A tuning record was skipped."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Record:
     """The best `tuning` that was found for the fusion with this `key`. The last three fields are for people."""
 

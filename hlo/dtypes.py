@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Any, Literal
 
 import ml_dtypes
 import numpy as np
 
 from hlo.errors import UnsupportedError
+from hlo.frozen import frozen
 
 Kind = Literal["pred", "signed", "unsigned", "float", "complex"]
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@frozen(eq=False)
 class DType:
     """An element type. There is one object for each, so compare with `is`.
 

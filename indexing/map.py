@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from hlo.errors import FusionError
+from hlo.frozen import frozen
 from hlo.ir import Instruction
 from indexing import constraints as solver
 from indexing.expr import (
@@ -57,7 +58,7 @@ def _atoms(prefix: str, bounds: Iterable[Interval]) -> tuple[Variable, ...]:
     return tuple(variable_atom(f"{prefix}{n}", *interval) for n, interval in enumerate(bounds))
 
 
-@dataclass(frozen=True, repr=False)
+@frozen
 class IndexingMap:
     """Relates a point `(d0, ...)` to `results`, for each value of the ranges `[s0, ...]` that meets the constraints.
 

@@ -8,10 +8,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from hlo.errors import FusionError, UnsupportedError
+from hlo.frozen import frozen
 from hlo.ir import Computation, Instruction
 from indexing.analysis import MAX_MAPS_PER_INSTRUCTION, propagate
 from indexing.expr import (
@@ -43,7 +43,7 @@ class TileRefusal(NamedTuple):
         return f"{self.instruction.name} ({self.instruction.opcode}): {self.reason}"
 
 
-@dataclass(frozen=True)
+@frozen
 class SymbolicTile:
     """Along each axis, `size` elements from `offset` on, `stride` apart. It may hang over the edges of its array."""
 
@@ -55,7 +55,7 @@ class SymbolicTile:
         return f"offsets {list(self.offsets)} sizes {list(self.sizes)} strides {list(self.strides)}"
 
 
-@dataclass(frozen=True)
+@frozen
 class Aligned:
     """An axis that a reshape splits into rows of `row`: a tile is whole rows, or an even part of one."""
 
@@ -70,7 +70,7 @@ class Aligned:
         return f"{self.size} divides or is a multiple of {self.row}"
 
 
-@dataclass(frozen=True)
+@frozen
 class Contiguous:
     """Axes that a reshape merges: a tile spans several rows only if it leaves no gap between them."""
 
@@ -85,7 +85,7 @@ class Contiguous:
         return f"{self.rows} is 1 or {self.width} is at least {self.row}"
 
 
-@dataclass(frozen=True)
+@frozen
 class TileAnalysis:
     """The tiles of each instruction, which hold for the root tile sizes that meet all of `constraints`."""
 

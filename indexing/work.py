@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 
 from hlo.errors import FusionError
+from hlo.frozen import frozen
 from hlo.shape import Shape
 from indexing.expr import ZERO, Constraint
 from indexing.map import IndexingMap
 from indexing.reads import delinearize, identity_index
 
 
-@dataclass(frozen=True)
+@frozen
 class WorkDimensions:
     """`groups` run side by side. Each runs up to `items` work items, and each item covers one `tile` of elements."""
 

@@ -8,7 +8,7 @@ import importlib.util
 import os
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import fields, is_dataclass
 from functools import partial
 from types import ModuleType
 from typing import Any
@@ -20,11 +20,12 @@ from emitters.ir.plan import KernelPlan, Refusal
 from emitters.ir.schedule import Opaque
 from emitters.ir.target import Config
 from hlo.errors import FusionError
+from hlo.frozen import frozen
 from hlo.ir import Instruction
 from indexing.work import WorkDimensions
 
 
-@dataclass(frozen=True)
+@frozen
 class DeclaredPlan:
     """What an outside emitter says that it will do. `schedule` is its own record of its choices."""
 
@@ -34,7 +35,7 @@ class DeclaredPlan:
     schedule: Any = None
 
 
-@dataclass(frozen=True)
+@frozen
 class OutsideEmitter:
     """With `claims`, it names the ops that it wants alone in a fusion."""
 

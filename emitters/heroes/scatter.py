@@ -10,7 +10,6 @@ import math
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
 from functools import cached_property, reduce
 
 from emitters.heroes.solo import each_vector, is_cheap, live_results, nested_loops, position, sole_hero
@@ -27,6 +26,7 @@ from emitters.values.builder.memory import Memory
 from emitters.values.kernel import KernelBuilder
 from emitters.values.site import Site
 from hlo.dtypes import S64, U64
+from hlo.frozen import frozen
 from hlo.ir import Instruction, post_order
 from indexing.expr import ZERO, Constraint, Expr, Index, constant, runtime_value
 from indexing.reads import delinearize, identity_index
@@ -43,7 +43,7 @@ _BATCH = 256  # index vectors that an owner sifts at a time
 Point = dict[int, Expr]  # a position along each of some dimensions of the updates
 
 
-@dataclass(frozen=True)
+@frozen
 class Axes:
     """The dimensions of a scatter's updates, by their roles. Those of size one take no loop and are left out."""
 

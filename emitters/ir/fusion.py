@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from functools import cached_property
 
+from hlo.frozen import frozen
 from hlo.ir import Computation, Instruction, copied, post_order, structural_key
 from hlo.ops import parameter
 from hlo.shape import Shape
@@ -15,7 +15,7 @@ def producer(value: Instruction) -> Instruction:
     return value.operands[0] if value.opcode == "get_tuple_element" else value
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Stage:
     """One function of a partitioned fusion: values that are computed by one loop nest and then stored.
 
@@ -48,7 +48,7 @@ class Stage:
         return f"Stage({', '.join(r.name for r in self.results)} <- {', '.join(i.name for i in self.inputs)})"
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Fusion:
     """What one kernel computes. A stage reads the fusion's `inputs` and the results of earlier stages.
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -13,6 +13,7 @@ from emitters.ir.printing import schedule_lines
 from emitters.ir.schedule import Allocate, Fetch, Node, Parent, Schedule, Storage, nodes
 from emitters.ir.target import Tuning
 from emitters.ir.work import WorkMap, unproved_write, work_dimensions, work_maps
+from hlo.frozen import frozen
 from hlo.ir import Instruction
 from hlo.shape import Shape
 from indexing.work import WorkDimensions
@@ -21,14 +22,14 @@ if TYPE_CHECKING:
     from mlir import ir
 
 
-@dataclass(frozen=True)
+@frozen
 class Refusal:
     """Why an emitter passes a fusion on to the next one."""
 
     reason: str
 
 
-@dataclass(frozen=True)
+@frozen
 class KernelPlan:
     """How a fusion becomes a kernel, and the `reason` why the emitter took it.
 
@@ -90,7 +91,7 @@ def scratch_bytes(schedule: Schedule) -> int:
     return max((own(node) + scratch_bytes(node.body) for node in schedule if isinstance(node, Parent)), default=0)
 
 
-@dataclass(frozen=True)
+@frozen
 class KernelArgument:
     """One buffer. No two arguments of a kernel overlap, unless both are only read."""
 
@@ -99,7 +100,7 @@ class KernelArgument:
     written: bool
 
 
-@dataclass(frozen=True)
+@frozen
 class KernelSpec:
     """A kernel's interface. Its arguments are the inputs, the outputs that alias no input, and the temporaries."""
 
@@ -109,7 +110,7 @@ class KernelSpec:
     index_bits: int = 64
 
 
-@dataclass(frozen=True)
+@frozen
 class KernelDefinition:
     """A named MLIR module that holds the function `spec.name`."""
 

@@ -8,12 +8,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from enum import Enum
 from typing import NamedTuple
 
 from emitters.ir.statement import Statement
 from emitters.ir.windows import Transfers
+from hlo.frozen import frozen
 from hlo.ir import Instruction
 from hlo.shape import Shape
 from indexing.expr import ZERO, Constraint, Expr, Index, Variable
@@ -38,7 +38,7 @@ class Storage(Enum):
     ARENA = "the arena"  # shared by all groups
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Loop:
     """`variable` takes `count` values from `start`, as far as they are below `stop` and lie in `within`.
 
@@ -62,7 +62,7 @@ class Loop:
         return range(self.variable.low, self.variable.high + 1) if self.within is None else self.within
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Where:
     """`variable` is `position`, and the body runs only if that lies in `bounds`."""
 
@@ -72,7 +72,7 @@ class Where:
     body: Schedule
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Compute:
     """A statement at one point. In the body of a `Carry` it folds in the elements at `ranges`, and stores nothing.
 
@@ -85,7 +85,7 @@ class Compute:
     cycles: float | None = None
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Carry:
     """Accumulators that stay in registers while the body runs, and are then stored by `result`.
 
@@ -96,7 +96,7 @@ class Carry:
     result: Compute
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Allocate:
     """In the body, `array` lies in a buffer of `shape`, whose first element is the array's at `origin`.
 
@@ -114,12 +114,12 @@ class Allocate:
     read: tuple[Instruction, Index] | None = None
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Barrier:
     """What follows sees what came before: among the threads of a group, or outside the group loops among all groups."""
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Fetch:
     """The body works on tile number `tile`, while the windows of the next one are prefetched or double-buffered."""
 
@@ -128,7 +128,7 @@ class Fetch:
     body: Schedule
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Function:
     """The body as a function of `variable`, since LLVM's time grows faster than the length of a function."""
 
@@ -153,7 +153,7 @@ class Repeats(Enum):
     COMBINE = "it combines its first read into elements that the data chooses"
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Primitive:
     """A hand-written core, such as a register block or a sorting network, with what it reads and writes.
 
@@ -170,7 +170,7 @@ class Primitive:
     repeats: Repeats = Repeats.NEVER
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Opaque:
     """A whole kernel from an outside emitter, which writes its own loops. The test kit holds it to `work`."""
 

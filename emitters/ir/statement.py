@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Container, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from weakref import WeakKeyDictionary
 
 from emitters.ir.accesses import Accesses, trace
 from emitters.ir.fusion import Stage, producer
 from emitters.ir.reductions import folds
+from hlo.frozen import frozen
 from hlo.ir import Instruction
 from indexing.expr import Atom, Expr, Index, RuntimeValue, Variable
 from indexing.reads import identity_index, range_sizes
@@ -18,7 +18,7 @@ from indexing.reads import identity_index, range_sizes
 SINGLE_VECTOR = 32  # a statement of at most this many points is one vector, with no loop
 
 
-@dataclass(frozen=True)
+@frozen
 class Write:
     """Compute `value` at `index`, and store it in each of `targets` at `at`.
 
@@ -39,7 +39,7 @@ class Write:
         return [(self.value, self.index, self.ranges), *((start.source, start.index, None) for start in starts)]
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Statement:
     """`writes`, in terms of `identity_index(dims)`. At each point all their loads come before all their stores.
 

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import pairwise
 from typing import NamedTuple
 
 from emitters.ir.target import CACHE_LINE
+from hlo.frozen import frozen
 from hlo.ir import Instruction
 from hlo.shape import Shape
 from indexing.expr import Expr, Variable, linear_sum, of_atom, variable
@@ -41,7 +42,7 @@ class TileAccess(NamedTuple):
     certain: bool
 
 
-@dataclass(frozen=True)
+@frozen
 class Extent:
     """The positions `base + k + sum(scale * value)`, for `k` up to `spread` and for the values of each span."""
 
@@ -67,7 +68,7 @@ class Extent:
         return self.base + linear_sum(ends)
 
 
-@dataclass(frozen=True)
+@frozen
 class Window:
     """`rows` that are `stride` elements apart, and the `run` of each. A window of one row has no stride.
 
@@ -99,7 +100,7 @@ class Window:
         return self.rows.first * self.stride + self.run.first
 
 
-@dataclass(frozen=True)
+@frozen
 class Transfers:
     """What moves for each of `tiles`: into scratch if `staged`, and otherwise only into the cache."""
 

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple
 
 from emitters.ir.target import Target
+from hlo.frozen import frozen
 
 FAN_OUT = 4  # of the thread pool's tree. A wake-up is a system call of some microseconds, so it is small
 FULL_TREES = tuple((FAN_OUT**levels - 1) // (FAN_OUT - 1) for levels in range(1, 7))  # 1, 5, 21, ... threads
@@ -21,7 +22,7 @@ class Level(NamedTuple):
     row_wait: float  # at the start of a row that is too short for the hardware to prefetch
 
 
-@dataclass(frozen=True)
+@frozen
 class Machine:
     """The defaults are fitted to `benchmarks/ladder.py` on a Zen 3, and serve every chip that has no table."""
 

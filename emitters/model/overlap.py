@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from emitters.ir.footprint import group_accesses
 from emitters.ir.fusion import Fusion
@@ -22,6 +22,7 @@ from emitters.model import costs
 from emitters.model.costs import Phase
 from emitters.model.machines import Level, machine_of
 from emitters.model.threads import distribute
+from hlo.frozen import frozen
 from hlo.ir import post_order
 from indexing.expr import RuntimeValue
 
@@ -30,7 +31,7 @@ _SHORT_ROW_BYTES = 512
 _SPREAD_ROWS = 0.1  # of a row's wait, where the stride spreads the rows over the cache's sets
 
 
-@dataclass(frozen=True)
+@frozen
 class TileLoop:
     phases: Sequence[Phase]
     tiles: int

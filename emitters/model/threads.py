@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 
 from emitters.ir.target import Config
 from emitters.model.machines import FULL_TREES, machine_of
+from hlo.frozen import frozen
 
 MAX_CHUNKS_PER_THREAD = 32  # an estimate
 
 
-@dataclass(frozen=True)
+@frozen
 class Distribution:
     threads: int
     chunks_per_thread: int

@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import cast
 
 from emitters.ir.schedule import (
@@ -28,12 +28,13 @@ from emitters.values.builder import Value
 from emitters.values.folding import Folding, Folds, Partial
 from emitters.values.kernel import KernelBuilder
 from emitters.values.site import Site
+from hlo.frozen import frozen
 from hlo.ir import Instruction
 from indexing.expr import Expr, Index, Variable, substitute
 from indexing.reads import delinearize
 
 
-@dataclass(frozen=True)
+@frozen
 class _Slot:
     """Stands for a buffer that the schedule reads only at the element that a leaf has in hand."""
 

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from functools import cached_property
 
 from emitters.ir.schedule import Compute, Loop, Where
 from emitters.values.indices import lane
+from hlo.frozen import frozen
 from indexing.expr import Constraint, Expr, Index, Variable, substitute
 from indexing.reads import delinearize
 
 
-@dataclass(frozen=True)
+@frozen
 class Site:
     """`lanes` and `threads` are the loops around with those roles. Only threads that meet `storing` write memory."""
 

@@ -59,11 +59,11 @@ class Cpu(CpuBackend, CompilingBackend):
     def generate(self, planned: Planned, options: Options, stopwatch: Stopwatch) -> Artifact:
         program, entry = planned.program, planned.module.entry
         kernels = tuple(replace(kernel, symbol=anonymous(number)) for number, kernel in enumerate(planned.kernels))
-        pieces = Pieces(options.cache_dir, self.config)
+        pieces = Pieces(options.cache_dir, self.config, memory=True)
         renamed = replace(planned, kernels=kernels, backend=replace(self, linked=pieces))
         with borrowed_context(), stopwatch.phase("lower"):
             modules = stopwatch.each("emit", emit_program(renamed, options.profile))
-            code = compile_objects(modules, planned.config, pieces=pieces)
+            code = compile_objects(modules, planned.config, pieces=pieces, expected=len(kernels) + 1)
         plans = [kernel.plan for kernel in planned.kernels]
         threads = options.threads if planned.config.threaded else 1
         return Artifact(

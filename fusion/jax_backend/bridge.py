@@ -190,6 +190,7 @@ class Bridge:
 
 
 _creation = threading.Lock()
+os.register_at_fork(before=_creation.acquire, after_in_parent=_creation.release, after_in_child=_creation.release)
 _instances: dict[type[Bridge], Bridge] = {}
 
 

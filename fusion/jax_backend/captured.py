@@ -7,17 +7,18 @@ the compiler never sees their values, and its code serves any others of the same
 from __future__ import annotations
 
 import hashlib
-from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 from jaxlib.mlir import ir, passmanager
 
+from hlo.frozen import frozen
+
 _LIFTED_BYTES = 1 << 20  # the passes look into no constant of this size, and it takes 0.5 ms to hash
 
 
-@dataclass(frozen=True)
+@frozen
 class Captured:
     """`digest` covers all of a module but its locations and the values of `lifted`."""
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from jaxlib.mlir import ir
@@ -12,7 +12,7 @@ from jaxlib.mlir import ir
 from emitters.dispatch import check_names
 from fusion.backends import backend_for
 from fusion.jax_backend import long_calls, report, sharding, stablehlo
-from fusion.jax_backend.bridge import bridge
+from fusion.jax_backend.bridge import Lease, bridge
 from fusion.jax_backend.captured import UNKNOWN, Captured
 from fusion.jax_backend.lifting import with_parameters_for
 from fusion.jax_backend.partitioning import partition
@@ -34,13 +34,14 @@ from fusion.jax_backend.stablehlo import (
 from fusion.options import Options
 from fusion.runtime.background import in_background
 from hlo.errors import DeviceError, FusionError, UnsupportedError
+from hlo.frozen import frozen
 from hlo.read.lowering import run_passes
 
 # While it partitions a module, XLA calls the user's Python for these.
 _PARTITIONED_BY_CALLBACK = ("CustomSPMDPartitioning", "InspectSharding")
 
 
-@dataclass(frozen=True)
+@frozen
 class Outcome:
     """It is `reusable` if it follows from the module alone, and not from what else this process has registered."""
 
@@ -143,16 +144,22 @@ def _compile_both(request: Request, module: Any, parts: Sequence[Part], options:
     """XLA needs only the keys, and takes several milliseconds for the least of modules, so it works alongside."""
     if not sharding.has_peers(module) and not _is_short(module, parts):  # with peers no call is inline
         long_calls.add_flops_to_count(functions(module)["main"], parts[0].key)
-    leases = [bridge().reserve(part.key) for part in parts]
-    executable = in_background(lambda: request.compile(module), "hlo-fusion XLA compile")
+    leases: list[Lease] = []
+
+    def compile_calls() -> Any:
+        leases.extend(bridge().reserve(part.key) for part in parts)
+        return request.compile(module)
+
+    compiled = in_background(compile_calls, "hlo-fusion XLA compile")
     try:
         programs = [part.compile(options) for part in parts]
-        for program in programs:
-            program.load(request.host_callbacks)
     finally:
-        executable.exception()  # XLA must be done with the MLIR context before anyone else touches it
-    del leases  # the executable now holds the programs
-    return executable.result(), programs
+        compiled.exception()  # XLA must be done with the MLIR context before anyone else touches it
+    executable = compiled.result()
+    for program in programs:
+        program.load(request.host_callbacks)
+    leases.clear()  # the executable now holds the programs
+    return executable, programs
 
 
 def _whole_of_main(module: Any) -> tuple[Any, list[Segment]]:

@@ -8,12 +8,14 @@ from collections.abc import Callable
 from mlir import ir
 
 from emitters.ir.target import Config
-from emitters.values.builder import Value, new_context
+from emitters.values.builder import Value
+from emitters.values.builder.core import borrowed_context
 from fusion.jax_backend import abi
 from fusion.native.structs import Struct
 from fusion.native.system import ACQUIRE, RELEASE, WORD, SystemBuilder
 from fusion.runtime.library import ObjectCode
 from fusion.toolchain import compile_objects
+from fusion.toolchain.lowering import COLD
 from hlo.dtypes import S32, S64
 
 _FUTURE_POLL_MICROSECONDS = 20  # an estimate: about the least that the kernel sleeps for
@@ -21,12 +23,13 @@ _FUTURE_POLL_MICROSECONDS = 20  # an estimate: about the least that the kernel s
 
 def glue_code(config: Config) -> ObjectCode:
     """Functions named `glue_...`. The first to call is `glue_start`, with the address of an `abi.Process`."""
-    with new_context(), ir.Location.unknown():
+    with borrowed_context():
         module = ir.Module.create()
         define_lifetimes(module, config)
         _define(module, config, _execute, _future_create, _future_done, _future_failed, _callbacks_get, _no_state)
         b = SystemBuilder(module, "glue_hook", 3, config, S32, public=True)
         b.finish(_hook(b, *b.words).raw)
+        b.function.attributes[COLD] = ir.UnitAttr.get()  # it only passes a few words on, and every user waits for it
         return compile_objects([module], config)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 import time
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -15,13 +15,15 @@ from fusion.jax_backend.bridge import bridge
 from fusion.jax_backend.captured import UNKNOWN, Captured, find_captured
 from fusion.jax_backend.private import Request
 from fusion.jax_backend.programs import Program, key_in_config, random_key
+from fusion.jax_backend.starting import probe_and_import, start_compiler
 from fusion.options import Options
-from fusion.runtime.background import collector_paused
+from fusion.runtime.background import collector_paused, quick_switches
 from fusion.targets import GPU_TARGET_NAMES, check_runnable, remember_host, resolve_target
 from hlo.errors import FusionError
+from hlo.frozen import frozen
 
 
-@dataclass(frozen=True)
+@frozen
 class Entry:
     """XLA's serialised executable for the rewritten module, the programs that it calls, and what the log says."""
 
@@ -32,7 +34,7 @@ class Entry:
 
 def load_or_compile(request: Request, on_cuda: bool) -> Any:
     start, options = time.perf_counter(), Options.resolve(strict_ieee=request.keeps_subnormals or None)
-    remember_host(options.cache_dir)
+    remember_host(options.cache_dir, probe_and_import)
     _check_target(options, on_cuda)
     captured = UNKNOWN if on_cuda else find_captured(request.module, may_lift=len(request.devices) == 1)
     # No key covers an outside emitter, a profile names the user's lines, and processes must agree on their keys.
@@ -45,7 +47,9 @@ def load_or_compile(request: Request, on_cuda: bool) -> Any:
         _log(options, request, entry.log, "loaded from the cache", start)
         return executable
 
-    with collector_paused():
+    with collector_paused(), quick_switches():
+        if not on_cuda:
+            start_compiler()
         from fusion.jax_backend.compiling import compile_request
 
         outcome = compile_request(request, options, captured, is_cached=bool(slot))

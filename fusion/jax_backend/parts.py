@@ -6,7 +6,7 @@ import hashlib
 import itertools
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
@@ -15,12 +15,13 @@ from fusion.jax_backend.packing import with_packed_boundary
 from fusion.jax_backend.programs import KEYS, Program, random_key
 from fusion.options import Options
 from fusion.targets import resolve_target
+from hlo.frozen import frozen
 from hlo.ir import Module
 
 _shared_compiles: dict[bytes, Iterator[int]] = defaultdict(itertools.count)
 
 
-@dataclass(frozen=True)
+@frozen
 class Part:
     """An imported segment, and the key that its custom call names. `is_cached` says that the loader will keep it."""
 

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from dataclasses import dataclass
 from typing import Any
 
 from fusion.jax_backend.foreign import describe_call
 from fusion.jax_backend.stablehlo import functions, nested_ops
 from hlo.errors import UnsupportedError
+from hlo.frozen import frozen
 from hlo.ir import Module
 from hlo.read import import_stablehlo
 from hlo.read.attributes import Decoder
@@ -24,7 +24,7 @@ _COLLECTIVES = frozenset(
 _OPS_OF_OPCODES = {"dot": "dot_general", "cumulative": "reduce_window", "exp": "exponential"}
 
 
-@dataclass(frozen=True)
+@frozen
 class Leftover:
     """Something that XLA runs. It is a fallback unless it is foreign."""
 

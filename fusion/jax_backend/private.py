@@ -7,7 +7,6 @@ import hashlib
 import inspect
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import partial, wraps
 from typing import Any
 
@@ -15,6 +14,7 @@ import jax
 import numpy as np
 
 from hlo.errors import FusionError
+from hlo.frozen import frozen
 
 OLDEST_TESTED, NEWEST_TESTED = (0, 10, 2), (0, 12, 2)
 _NOT_STARTED = "it starts when it is first asked for by name"
@@ -95,7 +95,7 @@ def requested_platforms() -> list[str]:
     return [name for name in (jax.config.jax_platforms or "").split(",") if name]
 
 
-@dataclass(frozen=True)
+@frozen
 class Request:
     """One call of JAX's compiler. `module` is cached by JAX and must not change."""
 

@@ -24,6 +24,7 @@ from fusion.runtime.executable import Executable
 from fusion.targets import check_runnable
 from hlo.dtypes import U8
 from hlo.errors import FusionError
+from hlo.frozen import frozen
 from hlo.shape import Shape
 
 KEYS = range(10**18, 1 << 62)  # all have 19 digits, so one can replace another in a serialised executable
@@ -121,7 +122,7 @@ def _restore(data: bytes, programs: Sequence[Program]) -> bytes:
     return leased
 
 
-@dataclass(frozen=True)
+@frozen
 class _Serialised:
     data: bytes
     programs: tuple[Program, ...]

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 from jaxlib.mlir import ir
@@ -13,6 +12,7 @@ from jaxlib.mlir import ir
 from fusion.jax_backend import stablehlo
 from fusion.jax_backend.stablehlo import body_of, is_token, nested_ops, ops_of, terminator, tokens_last
 from fusion.jax_backend.stages import CONSTANTS, Node, arrange, needs
+from hlo.frozen import frozen
 
 MANUAL = "sdy.manual_computation"
 _CONTROL = ("stablehlo.while", "stablehlo.case", "stablehlo.if", MANUAL)
@@ -21,7 +21,7 @@ _CONTROL = ("stablehlo.while", "stablehlo.case", "stablehlo.if", MANUAL)
 Reuse = Mapping[int, Any]
 
 
-@dataclass(frozen=True)
+@frozen
 class Segment:
     """A function that we compile, and the custom call that stands for it. `donated` maps results to parameters."""
 

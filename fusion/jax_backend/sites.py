@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -14,6 +13,7 @@ from fusion.jax_backend import abi, private
 from fusion.runtime.arrays import logical_view
 from hlo.dtypes import S64
 from hlo.errors import FusionError
+from hlo.frozen import frozen
 from hlo.shape import Shape
 
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.py_object, ctypes.c_char_p)(
@@ -24,7 +24,7 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.py_object, ctypes.c_
 PYTHON_CALLBACKS = ("xla_ffi_python_cpu_callback", "xla_ffi_partitioned_python_cpu_callback")
 
 
-@dataclass(frozen=True)
+@frozen
 class Numbers:
     """A scalar or array attribute."""
 
@@ -36,7 +36,7 @@ class Numbers:
 Attributes = tuple[tuple[str, "Numbers | bytes | Attributes"], ...]
 
 
-@dataclass(frozen=True)
+@frozen
 class ForeignCall:
     """An FFI call. A shape of None is a token. `aliases` holds (result, operand) pairs that share one buffer."""
 

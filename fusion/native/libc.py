@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from emitters.ir.target import Target
+from hlo.frozen import frozen
 
 
-@dataclass(frozen=True)
+@frozen
 class System:
     """The values are the same on x86-64 and 64-bit Arm."""
 

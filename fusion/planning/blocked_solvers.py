@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from hlo import dtypes, ops
 from hlo.dtypes import S32
+from hlo.frozen import frozen
 from hlo.ir import Instruction
 from hlo.passes.expand.array import Array
 from hlo.passes.lapack import permutation_of
 from hlo.shape import Shape
 
 
-@dataclass(frozen=True)
+@frozen
 class _Matrices:
     """A batch, as one array or as its real and imaginary parts."""
 
@@ -105,7 +105,7 @@ def _first_failure(first: Instruction, second: Instruction, offset: int) -> Inst
     return (early.eq(0) & late.ne(0)).where(late + offset, early).instruction
 
 
-@dataclass(frozen=True)
+@frozen
 class _Blocks:
     is_small: Callable[[int, int], bool]
 

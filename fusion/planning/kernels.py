@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import re
 from collections.abc import Hashable
-from dataclasses import dataclass
 
 from emitters.ir.plan import KernelPlan
 from fusion.planning.program import Call, Program, walk
+from hlo.frozen import frozen
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class SharedKernel:
     """`name` is unique in the program, and `symbol` is also safe to link. The `alignments` hold for all the calls."""
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from mlir import ir
@@ -15,10 +15,11 @@ from fusion.planning.buffers import assign_buffers
 from fusion.planning.kernels import SharedKernel, share_kernels
 from fusion.planning.program import Program
 from fusion.planning.steps import Block, Launch
+from hlo.frozen import frozen
 from hlo.ir import Computation, Module
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Planned:
     """Everything that is decided about a module before any MLIR exists. `module` has the signature that callers see."""
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -18,6 +17,7 @@ from fusion.planning.attention import form_attention
 from fusion.planning.attention_gradient import form_attention_gradients
 from hlo import ops
 from hlo.dtypes import S32
+from hlo.frozen import frozen
 from hlo.ir import Computation, Instruction, post_order
 from hlo.passes.expand.array import Array
 from hlo.passes.rewrite import rewrite
@@ -102,7 +102,7 @@ def _pack_constant(op: Instruction, backend: Backend) -> Instruction | None:
     return op.replace(view if operand is weights else operand for operand in op.operands)
 
 
-@dataclass(frozen=True)
+@frozen
 class _Phases:
     """Along one dimension, each output at `first` to `stop` modulo the dilation has this many `taps`."""
 

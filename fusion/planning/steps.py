@@ -6,10 +6,10 @@ only a value's size in bytes matters: whoever reads it agrees with its writer on
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from emitters.ir.plan import KernelPlan
+from hlo.frozen import frozen
 from hlo.ir import Computation, Instruction
 
 
@@ -25,14 +25,14 @@ class Trips(NamedTuple):
     overlap: bool = False
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Launch:
     """One kernel. It reads `plan.fusion.inputs` and defines `plan.fusion.outputs`."""
 
     plan: KernelPlan
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class View:
     """`result` is the same bytes as `source`."""
 
@@ -40,7 +40,7 @@ class View:
     source: Instruction
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Control:
     """A `while` with its condition and body, a `case` with its branches, or a `custom_call` with no blocks.
 
@@ -55,7 +55,7 @@ class Control:
 Step = Launch | View | Control
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Block:
     """Steps that lead from a computation's parameters to its roots."""
 

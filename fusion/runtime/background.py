@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
@@ -10,6 +11,10 @@ from contextlib import contextmanager
 from typing import TypeVar
 
 _T = TypeVar("_T")
+
+_QUICK_SWITCH_SECONDS = 2e-4
+_switching = threading.Lock()
+_usual_switches: list[float] = []  # one for each thread that is in `quick_switches`
 
 
 def in_background(work: Callable[[], _T], name: str, daemon: bool = False) -> Future[_T]:
@@ -39,3 +44,18 @@ def collector_paused() -> Iterator[None]:
     finally:
         if enabled:
             gc.enable()
+
+
+@contextmanager
+def quick_switches() -> Iterator[None]:
+    """Let threads take the GIL soon. One that drives LLVM needs it between steps, and by default waits 5 ms for it."""
+    with _switching:
+        _usual_switches.append(_usual_switches[0] if _usual_switches else sys.getswitchinterval())
+        sys.setswitchinterval(min(_usual_switches[0], _QUICK_SWITCH_SECONDS))
+    try:
+        yield
+    finally:
+        with _switching:
+            usual = _usual_switches.pop()
+            if not _usual_switches:
+                sys.setswitchinterval(usual + 1e-7)  # Python rounds it down to whole microseconds

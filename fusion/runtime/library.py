@@ -5,17 +5,17 @@ from __future__ import annotations
 import ctypes
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
 from fusion.runtime.linker import Mapping, can_link
 from hlo.errors import FusionError
+from hlo.frozen import frozen
 
 _process = ctypes.CDLL(None)
 
 
-@dataclass(frozen=True)
+@frozen
 class ObjectCode:
     """Object files that link together. `imports` names what they need of the native runtime."""
 

@@ -8,7 +8,6 @@ import functools
 import sys
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +16,7 @@ from fusion.runtime.abi import CLOCK, PROFILE
 from fusion.runtime.artifact import Artifact, LaunchSummary
 from fusion.runtime.library import Library
 from fusion.wording import counted, microseconds, printable, table
+from hlo.frozen import frozen
 from hlo.provenance import Attribution
 
 EVENT_WORDS = 3  # the address of the launch's totals, and the cycle counter before and after it
@@ -34,7 +34,7 @@ _log = Log()
 _profiles: list[Profile] = []  # those whose code has been freed keep their totals
 
 
-@dataclass(frozen=True)
+@frozen
 class KernelTime:
     name: str
     emitter: str

@@ -17,6 +17,8 @@ from hlo.errors import FusionError
 
 # On Zen 3 a batch has a fixed cost of 2 ms, and this many ops take about 25. Threads wait for the last batch.
 BATCH_OPS = 200
+# Batches start at this size and grow, so that the other cores have work early, and have some in a small program.
+_FIRST_BATCH_OPS = 25
 
 _FUNCTIONS = ("func.func", "llvm.func")
 
@@ -150,14 +152,18 @@ def _count_ops(symbols: Symbols) -> int:
     return sum(len(block.operations) for op in holders for region in op.regions for block in region.blocks)
 
 
-def make_batches(modules: Iterable[ir.Module], pieces: Pieces, exports: list[str]) -> Iterator[Batch]:
+def make_batches(
+    modules: Iterable[ir.Module], pieces: Pieces, exports: list[str], expected: int = 0
+) -> Iterator[Batch]:
     """Verify and merge the modules that the cache lacks, and hand on each batch as soon as it is full.
 
     Kernels to inline and the modules that call them go together, if they come next to each other. Cold modules go in
     batches of their own, and so do shared functions, ahead of their callers. `exports` gets the public symbols.
+    Once about `expected` modules have come, a batch waits to see whether it is the last.
     """
     waiting: dict[str, dict[str, Sequence[Symbols]]] = {}
     ops: Counter[str] = Counter()
+    full = min(BATCH_OPS, _FIRST_BATCH_OPS)
 
     def take(*kinds: str) -> Iterator[Batch]:
         for kind in filter(waiting.__contains__, kinds):
@@ -166,25 +172,27 @@ def make_batches(modules: Iterable[ir.Module], pieces: Pieces, exports: list[str
 
     for members in _groups(modules):
         first, joined = members[0], members[0].joins_callers
+        expected -= len(members)
         for member in members:
             for symbol, shared in member.part_with_shared().items():
-                if pieces.claim(symbol):
+                if pieces.claim(symbol, is_common=True):
                     waiting.setdefault("shared", {})[symbol] = [shared]
                     ops["shared"] += _count_ops(shared)
-                    yield from take("shared") if ops["shared"] >= BATCH_OPS else ()
+                    yield from take("shared") if ops["shared"] >= full else ()
         if joined or len(first.public) != 1:
             name = pieces.identify([member.module for member in members])
         else:
             name = pieces.identify_kernel(first.module, *first.public.values())
             first.public = {op.attributes["sym_name"].value: op for op in first.public.values()}
         exports += _exports(members)
-        if not pieces.claim(name):
+        if not pieces.claim(name, is_common=joined and len(members) == 1):
             continue
         kind = "joined" if joined else "cold" if first.cold else "other"
         waiting.setdefault(kind, {})[name] = members
-        ops[kind] += BATCH_OPS if joined else _count_ops(first)
-        if ops[kind] >= BATCH_OPS:
+        ops[kind] += 0 if joined else _count_ops(first)
+        if joined or ops[kind] >= (BATCH_OPS if first.cold or expected <= 0 else full):
             yield from take("shared", kind)
+            full = min(BATCH_OPS, full if joined else full * 3 // 2)
     for batch in take("shared", "cold", "other"):
         batch.is_last = not waiting
         yield batch

@@ -114,8 +114,11 @@ def verify(module: ir.Module, when: str) -> None:
 
 
 def run_passes(module: ir.Module, passes: Sequence[str]) -> None:
-    manager = PassManager.parse(f"builtin.module({','.join(passes)})", module.context)
-    manager.enable_verifier(False)
+    # A pass collects its patterns when it first runs, so each context keeps its managers.
+    managers, pipeline = vars(module.context).setdefault("pass_managers", {}), f"builtin.module({','.join(passes)})"
+    if not (manager := managers.get(pipeline)):
+        manager = managers[pipeline] = PassManager.parse(pipeline, module.context)
+        manager.enable_verifier(False)
     # `manager.run` would keep the GIL, and so stall the threads that are between two steps of LLVM.
     arguments = handle(manager), handle(module.operation)
     run_mlir("mlirPassManagerRunOnOp", module.context, arguments, "MLIR does not lower")

@@ -24,6 +24,11 @@ _ANONYMOUS, _DIGITS = "fusion_kernel_", 40
 _ANONYMOUS_NAME = re.compile(f"{_ANONYMOUS}[0-9]{{{_DIGITS}}}".encode())
 
 
+# A process keeps the small pieces that many programs have in common, with or without a folder: at most 16 MiB.
+_MOST_COMMON, _COMMON_BYTES = 256, 64 << 10
+_common: dict[tuple[str, bytes], Piece] = {}
+
+
 def anonymous(number: int) -> str:
     """A symbol that is replaced by a digest of its kernel, of the same length, in every object that refers to it.
 
@@ -40,13 +45,14 @@ class Piece(NamedTuple):
 
 
 class Pieces:
-    """Those of one compile. With no folder, nothing is found or kept."""
+    """Those of one compile. With no folder and no `memory`, nothing is found or kept."""
 
-    def __init__(self, folder: Path | None, config: Config) -> None:
+    def __init__(self, folder: Path | None, config: Config, memory: bool = False) -> None:
         self.found: dict[str, Piece] = {}
+        self._memory = _common if memory else {}
         self._folder, self._config = folder, digest_of(config)
         self._slots: dict[str, Slot[Piece]] = {}
-        self._claimed: set[str] = set()
+        self._claimed: dict[str, bool] = {}
         self._names: dict[bytes, bytes] = {}
         self._repeats: Counter[str] = Counter()
 
@@ -74,22 +80,27 @@ class Pieces:
 
     def __contains__(self, name: object) -> bool:
         """Whether a piece is in the cache, or has been claimed."""
+        assert isinstance(name, str)
         if name not in self._slots:
-            slot = self._slots[str(name)] = Slot[Piece](self._folder, lambda: ("piece", name, self._config))
-            if piece := slot.load():
-                self.found[str(name)] = piece
+            slot = self._slots[name] = Slot(self._folder, lambda: ("piece", name, self._config))
+            if piece := self._memory.get((name, self._config)) or slot.load():
+                self.found[name] = piece
         return name in self.found or name in self._claimed
 
-    def claim(self, name: str) -> bool:
-        """Whether the caller is to compile a piece, and `keep` it."""
+    def claim(self, name: str, is_common: bool = False) -> bool:
+        """Whether the caller is to compile a piece, and `keep` it. A common one is kept in memory too."""
         is_new = name not in self
-        self._claimed.add(name)
+        self._claimed[name] = is_common
         return is_new
 
     def keep(self, names: Iterable[str], piece: Piece) -> None:
         for name in names:
             self._slots[name].store(piece)
             self.found[name] = piece
+            if self._claimed[name] and sum(map(len, piece.objects)) <= _COMMON_BYTES:
+                if len(self._memory) >= _MOST_COMMON:
+                    self._memory.clear()
+                self._memory[name, self._config] = piece
 
     def objects(self) -> tuple[bytes, ...]:
         """All that was found or kept, ready to link."""

@@ -13,6 +13,7 @@ from mlir import ir
 from emitters.cpu.passes.pool_calls import FORK_JOIN
 from emitters.ir.target import Config
 from emitters.values.builder.core import borrowed_context
+from fusion.runtime.background import quick_switches
 from fusion.runtime.library import ObjectCode
 from fusion.toolchain import lowering
 from fusion.toolchain.batching import Batch, Symbols, make_batches
@@ -30,12 +31,14 @@ def compile_objects(
     config: Config,
     instrument: Instrument | None = None,
     pieces: Pieces | None = None,
+    expected: int = 0,
 ) -> ObjectCode:
     """Compile modules that share one context, for any CPU target. They are consumed.
 
     Given an iterator, LLVM works on the first modules while the rest are still being emitted. It must then yield the
     kernels to inline and their callers next to each other. A sequence may be in any order. `instrument` may edit each
-    batch once it is in the LLVM dialect. What `pieces` finds of the modules is not compiled again.
+    batch once it is in the LLVM dialect. What `pieces` finds of the modules is not compiled again. `expected` is
+    about how many modules there are.
     """
     if isinstance(modules, Sequence):
         modules = _callers_last(modules)
@@ -48,15 +51,16 @@ def compile_objects(
     # Between its steps a worker waits for the GIL, so there is one to spare.
     workers = ThreadPoolExecutor(min(config.threads + 1, _MAX_COMPILE_THREADS), "fusion-compile")
     try:
-        with first.context, ir.Location.unknown():
-            for batch in make_batches(chain([first], modules), pieces, exports):
+        with first.context, ir.Location.unknown(), quick_switches():
+            for batch in make_batches(chain([first], modules), pieces, exports, expected):
                 _prepare(batch, config)
                 calls_pool = FORK_JOIN in ir.SymbolTable(batch.module.operation)
                 job = _start(workers, batch, config, instrument)
                 jobs.append((batch.pieces, batch.declared, calls_pool, job))
-        for names, declared, calls_pool, job in jobs:
-            shared = (image for name in sorted(declared & pieces.found.keys()) for image in pieces.found[name].objects)
-            pieces.keep(names, Piece(tuple(dict.fromkeys((job.result(), *shared))), calls_pool))
+            for names, declared, calls_pool, job in jobs:
+                called = (pieces.found[name] for name in sorted(declared & pieces.found.keys()))
+                shared = (image for piece in called for image in piece.objects)
+                pieces.keep(names, Piece(tuple(dict.fromkeys((job.result(), *shared))), calls_pool))
     finally:
         workers.shutdown(cancel_futures=True)
     imports = (FORK_JOIN,) if any(piece.calls_pool for piece in pieces.found.values()) else ()

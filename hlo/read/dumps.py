@@ -5,11 +5,11 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 from hlo.errors import FusionError
+from hlo.frozen import frozen
 from hlo.read.errors import SeveralModulesError
 
 _DUMP_FILE = re.compile(
@@ -19,7 +19,7 @@ _DUMP_FILE = re.compile(
 _MAX_LISTED = 50
 
 
-@dataclass(frozen=True)
+@frozen
 class DumpedModule:
     """One module of a dump. A proto is preferred to text, because it never leaves out a constant."""
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from functools import partial
 from typing import Any
 
@@ -18,6 +18,7 @@ import numpy as np
 from hlo import dtypes, ops
 from hlo.dtypes import S32
 from hlo.errors import FusionError
+from hlo.frozen import frozen
 from hlo.ir import Computation, Instruction, Module
 from hlo.read import parsing
 from hlo.read.errors import DynamicShapeError
@@ -27,7 +28,7 @@ from hlo.shape import Shape
 from hlo.verify import verify
 
 
-@dataclass(frozen=True)
+@frozen
 class _Signature:
     """What an export says about its module's arguments, as plain data."""
 

@@ -12,10 +12,10 @@ import select
 import signal
 import tempfile
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import IO, NoReturn
 
 from hlo.errors import FusionError
+from hlo.frozen import frozen
 
 REQUESTS, REPLIES = 0, 1  # the server's file descriptors
 DONE, REFUSED = b"+", b"-"  # the last byte of a reply, after the result or the message
@@ -26,7 +26,7 @@ _FAILED_CHECK = re.compile(r"(?:Check failed:|LLVM ERROR:|Assertion|what\(\):|^F
 is_child = False  # whether this process was forked for a request
 
 
-@dataclass(frozen=True)
+@frozen
 class Request:
     work: Callable[[], bytes]
     filename: str

@@ -5,20 +5,20 @@ from __future__ import annotations
 import re
 import struct
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
 from hlo import dtypes, ops
 from hlo.dtypes import S16, S32, S64, DType
 from hlo.errors import UnsupportedError
+from hlo.frozen import frozen
 from hlo.ir import Instruction
 from hlo.passes.expand.array import Array
 
 _UNIFORM = re.compile(r"!quant\.uniform<(u|i|si|ui)(\d+)(?:<(-?\d+):(-?\d+)>)?:(\w+)(?::(\d+))?, \{?([^{}]*)\}?>")
 
 
-@dataclass(frozen=True)
+@frozen
 class Quantisation:
     """With an `axis`, each position along it has a scale and a zero point of its own."""
 

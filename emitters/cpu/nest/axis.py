@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from itertools import pairwise
 
+from hlo.frozen import frozen
 from indexing.expr import Variable
 
 
-@dataclass(frozen=True)
+@frozen
 class Axis:
     """One loop, which advances by steps of `tile` lanes.
 

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from emitters.cpu.nest.axis import Axis
 from emitters.ir.building import groups, loops
 from emitters.ir.schedule import Carry, Compute, Loop, Role, Schedule
+from hlo.frozen import frozen
 from indexing.expr import ZERO, Index, of_atom, variable_atom
 from indexing.reads import identity_index
 
 _EDGE_SHARE = 8  # a piece with less than one in this many of its loop's steps is an edge, and is not cut further
 
 
-@dataclass(frozen=True)
+@frozen
 class Nest:
     """Axes from the outermost in, with the reduced ones last. `leaf` is in terms of their variables."""
 

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
 from emitters.cpu.nest.axis import Axis
 from emitters.ir.statement import Statement
 from hlo.dtypes import DType
+from hlo.frozen import frozen
 from hlo.ir import Instruction
 from hlo.shape import Shape
 from indexing.expr import Constraint, Division, Expr, Index, Variable, of_atom, substitute, variable_atom, variables_of
@@ -26,7 +27,7 @@ class Stream(NamedTuple):
     is_store: bool
 
 
-@dataclass(frozen=True)
+@frozen
 class IterationSpace:
     """A nest's axes before they are scheduled, with what its body does in terms of them."""
 

@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from emitters.cpu.nest.axis import Axis
 from emitters.cpu.nest.cost import LEAST_GAIN
@@ -19,6 +19,7 @@ from emitters.ir.accesses import op_cost
 from emitters.ir.backend import Backend
 from emitters.ir.target import Tuning
 from emitters.model.machines import Machine, machine_of
+from hlo.frozen import frozen
 from hlo.ir import Instruction, post_order
 
 FACTORS = (1, 2, 4, 8)
@@ -34,7 +35,7 @@ _CODE_CYCLES = 1.5  # that each further instruction has to save, for the time th
 _LEAST_LLVM_STEPS, _LEAST_LLVM_CYCLES = 32, 50_000
 
 
-@dataclass(frozen=True)
+@frozen
 class Body:
     """One step with one register for each value."""
 

@@ -11,7 +11,6 @@ In both, a tag becomes a record of its pending transfer. `dma_start` fills that 
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from mlir import ir
 
@@ -21,12 +20,13 @@ from emitters.values.builder import marks
 from emitters.values.builder.editing import Cursor, body_of, defining_op, find_ops
 from emitters.values.builder.views import VIEWS, base_of, flattened, offset_of, prefetch_tile, strides_of
 from hlo.errors import FusionError
+from hlo.frozen import frozen
 
 _SOURCE, _TARGET, _ROWS, _RUN = range(4)  # the fields of a tag's record; the first two are offsets
 _VECTORS_A_STEP = 2
 
 
-@dataclass(frozen=True)
+@frozen
 class _Channel:
     """What all the transfers of one tag share. `bases` and `strides` are the source's and then the target's."""
 

@@ -18,13 +18,13 @@ Every copy still blocks, so the result is right as it stands. A loop of any othe
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 
 from mlir import ir
 
 from emitters.values.builder.editing import Cursor, body_of, find_ops
 from emitters.values.builder.marks import TILE_LOOP
 from emitters.values.builder.views import VIEWS, base_of
+from hlo.frozen import frozen
 
 ANCHOR = "fusion.anchor"
 PREFETCH, COMPUTE, WRITE_BACK = "prefetch", "compute", "write_back"
@@ -32,7 +32,7 @@ PREFETCH, COMPUTE, WRITE_BACK = "prefetch", "compute", "write_back"
 _SPECULATABLE = ("arith.", "memref.load", *VIEWS)
 
 
-@dataclass(frozen=True)
+@frozen
 class _TileLoop:
     """The body's ops by their roles. `addresses` are all that the copies' operands are computed from."""
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import reduce
 from itertools import product
 
@@ -16,12 +15,13 @@ from emitters.values import elemental
 from emitters.values.builder import INDEX, Builder, Value
 from emitters.values.builder.views import reinterpreted
 from hlo.dtypes import BF16, F32, S32, S64, U32, DType
+from hlo.frozen import frozen
 
 _UNPACK_LANES = 8  # of 16 bits: x86 interleaves within each 128 bits
 _ONE_INDEX = f"array<i32: {-(1 << 31)}>"  # the mark for an index that is an operand
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Window:
     """Part of an array. The dimensions are A's rows or B's columns and then the depth, or C's rows and columns."""
 

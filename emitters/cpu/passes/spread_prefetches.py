@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
 from mlir import ir
 
@@ -16,13 +15,14 @@ from emitters.ir.target import CACHE_LINE, Config
 from emitters.values.builder import marks
 from emitters.values.builder.editing import Cursor, body_of, constant_value, defining_op, find_ops, is_constant
 from emitters.values.builder.views import strides_of
+from hlo.frozen import frozen
 
 _LEAST_SHARE = 1 / 16  # a loop with less of the work is left alone
 _MOST_LINES = 16  # of one tile in one iteration; the rest is then left to the hardware
 _LOOP_OPS = 4  # stands for the index arithmetic, which is not vector work
 
 
-@dataclass(frozen=True)
+@frozen
 class _Host:
     """An innermost loop, after the loops around it. Each comes with its trip count."""
 

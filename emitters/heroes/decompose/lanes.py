@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 
 from emitters.heroes.solo import nested_loops
 from emitters.values.buffer import Buffer
@@ -11,13 +10,14 @@ from emitters.values.builder import Value
 from emitters.values.elemental.bits import as_unsigned, format_of
 from emitters.values.indices import lane
 from emitters.values.kernel import KernelBuilder
+from hlo.frozen import frozen
 from hlo.ir import Instruction
 from indexing.expr import ZERO, Expr, Index
 
 Position = Expr | int
 
 
-@dataclass(frozen=True)
+@frozen
 class Matrix:
     """`matrix[row, column]` has that element of every lane's matrix. The buffer is [column, row, lane]."""
 
@@ -35,7 +35,7 @@ class Matrix:
         return ZERO + column, ZERO + row, lane(self.buffer.shape.dims[2])
 
 
-@dataclass(frozen=True)
+@frozen
 class Batch:
     """The matrices from `first` on. If there are fewer than `lanes`, the last one fills the rest.
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 
 from emitters.heroes.fft.passes import shared_transpose
 from emitters.heroes.solo import index_along
@@ -16,13 +15,14 @@ from emitters.values.builder.memory import Memory
 from emitters.values.indices import lane
 from emitters.values.kernel import KernelBuilder
 from emitters.values.number import Number
+from hlo.frozen import frozen
 from hlo.ir import Instruction
 from indexing.expr import Expr, Index
 
 _LEAST_SHARED_LANES = 8  # a smaller square is too little work for a call
 
 
-@dataclass(frozen=True)
+@frozen
 class Signals:
     """A vector for each sample, in slots. Point j of a complex signal takes slots 2j and 2j + 1."""
 
@@ -44,7 +44,7 @@ class Signals:
             self.store_slot(point * 2 + part, value)
 
 
-@dataclass(frozen=True)
+@frozen
 class Terminal:
     """The operands or the results, for the `lanes` signals from number `first` on. A dead result is None."""
 

@@ -12,6 +12,7 @@ from emitters.values.indices import lane, lanes_of
 from emitters.values.kernel import KernelBuilder
 from emitters.values.number import Number
 from hlo.dtypes import F32, F64, DType
+from hlo.frozen import frozen
 from hlo.ir import Instruction
 from indexing.expr import ZERO, Expr, Index
 
@@ -63,7 +64,7 @@ class Matrices:
         return (*self.batch, *(ZERO + position for position in positions))
 
 
-@dataclass(frozen=True)
+@frozen
 class Workspace:
     """A matrix, or one in each lane. `buffers` has an array of [slots, rows, columns, lanes] for each part."""
 

@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 
 from emitters.heroes.nanokernel import isa
@@ -35,6 +35,7 @@ from emitters.values.kernel import KernelBuilder
 from emitters.values.site import Site
 from hlo import ops
 from hlo.dtypes import F32, F64, PRED, S32
+from hlo.frozen import frozen
 from hlo.ir import Computation, Instruction, copied
 from indexing.expr import ZERO, Expr, Index, Variable, constant, of_atom, substitute, variable_atom, variables_of
 from indexing.reads import delinearize, offset_in
@@ -48,7 +49,7 @@ _EXP_VECTORS = 6  # in flight at once: on Zen 3, 20% faster than 3 for small hea
 _SOFTMAX_CYCLES = 8  # for each vector of scores
 
 
-@dataclass(frozen=True)
+@frozen
 class Products:
     """`scoring` has keys as its rows, and its result is an element of `scores`.
 
@@ -86,7 +87,7 @@ def products_of(op: Instruction) -> Products | None:
     return None
 
 
-@dataclass(frozen=True)
+@frozen
 class Factor:
     """One of the two products, with where its A lies."""
 
@@ -99,7 +100,7 @@ class Factor:
         return -(-self.product.sizes[1] // self.brgemm.block.rows)
 
 
-@dataclass(frozen=True)
+@frozen
 class Attention:
     """A work group takes one batch and one of the `column_blocks` of the panels through all the blocks of `keys`.
 

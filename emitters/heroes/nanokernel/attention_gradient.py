@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 
 from emitters.heroes.nanokernel import isa
@@ -34,6 +33,7 @@ from emitters.values.kernel import KernelBuilder
 from emitters.values.monoid import Monoid
 from emitters.values.site import Site
 from hlo.dtypes import F64, PRED
+from hlo.frozen import frozen
 from hlo.ir import Instruction, copied, post_order
 from indexing.expr import ZERO, Expr, Index, constant
 from indexing.reads import delinearize, identity_index, offset_in
@@ -49,7 +49,7 @@ _MOST_GROUPS = 64  # each has a panel of scores in the arena
 _ELEMENTWISE_CYCLES = 24  # for each vector of scores
 
 
-@dataclass(frozen=True)
+@frozen
 class Pass:
     """One walk along the keys: it computes `dots`, and then `reductions`, and keeps some values for later."""
 

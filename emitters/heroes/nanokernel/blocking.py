@@ -7,11 +7,11 @@ decides how rows and columns are dealt out.
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 
 from emitters.heroes.nanokernel.layout import Layout
 from emitters.heroes.nanokernel.packing import CHUNK
 from emitters.ir.target import Config
+from hlo.frozen import frozen
 
 # Scratch on the stack, for a block of B and for the sums that wait for the next block of depth.
 _PACKED_BYTES, _SUMS_BYTES = 256 << 10, 128 << 10
@@ -28,7 +28,7 @@ _FEW_TILES = 96  # in all of C: too few to share out, so the depth is split too
 _MOST_PARTS = 16
 
 
-@dataclass(frozen=True)
+@frozen
 class Blocking:
     """A block of depth is `step` turns of A's loop `level`, with all of the loops inside that one.
 

@@ -11,7 +11,6 @@ that kernels with the same block share one function whatever their shapes.
 from __future__ import annotations
 
 import hashlib
-from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
 from typing import NamedTuple
@@ -25,6 +24,7 @@ from emitters.values.builder.memory import Memory
 from emitters.values.builder.shared import call_shared
 from emitters.values.builder.views import DYNAMIC, reinterpreted
 from hlo.dtypes import BF16, F16, PRED, DType
+from hlo.frozen import frozen
 
 _SHORT_LOOP = 4  # an innermost loop of at most this many steps keeps its size, so that LLVM can unroll it
 
@@ -48,7 +48,7 @@ class Arguments(NamedTuple):
     rows: list[Value]
 
 
-@dataclass(frozen=True)
+@frozen
 class Brgemm:
     """The size of the outermost loop is not used.
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from emitters.heroes.nanokernel.packing import window_start
 from emitters.heroes.nanokernel.product import Product
@@ -16,6 +16,7 @@ from emitters.values.builder import Value
 from emitters.values.indices import lane
 from emitters.values.kernel import KernelBuilder
 from emitters.values.site import Site
+from hlo.frozen import frozen
 from hlo.ir import Instruction
 from indexing.expr import ZERO, Constraint, Expr, Index, substitute, variable
 from indexing.reads import reshape_index
@@ -55,7 +56,7 @@ def epilogue_accesses(fusion: Fusion, index: Index, where: tuple[Constraint, ...
     return reads, [Access(result, at, where) for result in last.results if result in fusion.outputs]
 
 
-@dataclass(frozen=True)
+@frozen
 class Epilogue:
     """`partials` is [part, batch, row, column], if the depth is split among work groups.
 

@@ -12,7 +12,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from emitters.heroes.nanokernel import brgemm
 from emitters.heroes.nanokernel.blocking import SERIAL_CYCLES, Blocking, choose_blocking
@@ -33,6 +32,7 @@ from emitters.values.kernel import KernelBuilder
 from emitters.values.site import Site
 from hlo import ops
 from hlo.dtypes import S32
+from hlo.frozen import frozen
 from hlo.shape import Shape
 from indexing.expr import ZERO, Expr, Index, constant, linear_sum, of_atom, variable_atom
 from indexing.reads import delinearize, linearize
@@ -42,7 +42,7 @@ _BRIEF_CYCLES = 10_000  # on Zen 3 prefetching gained 25% at 6,000 cycles for a 
 _PACK_CYCLES = 4  # for each vector, an estimate
 
 
-@dataclass(frozen=True)
+@frozen
 class Gemm:
     layout: Layout
     blocking: Blocking

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 from emitters.ir.target import Config, Target
 from hlo.dtypes import BF16, F16, F32, F64, S8, S16, S32, S64, U8, DType
+from hlo.frozen import frozen
 
 # Each row of a block has its address in a general register, and x86 has no more to give.
 _MOST_ROWS = 8
@@ -19,7 +19,7 @@ _L2_CYCLES = 2  # for each vector of B, which streams from the L2 cache
 TILE_ROWS = 16  # an AMX tile has this many rows of 64 bytes
 
 
-@dataclass(frozen=True)
+@frozen
 class Multiplier:
     """One way to add products of `a` and `b` to a register of `accumulator`s.
 
@@ -99,7 +99,7 @@ def _fits(dtype: DType, into: DType) -> bool:
     return low <= least and most <= high
 
 
-@dataclass(frozen=True)
+@frozen
 class Block:
     """The accumulators of one nanokernel: `rows` by `vectors` registers of `lanes` each."""
 

@@ -6,7 +6,7 @@ Nothing here depends on the thread count. Costs are cycles, fitted by eye to tim
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -21,6 +21,7 @@ from emitters.ir.fusion import Fusion
 from emitters.ir.target import Config
 from hlo import ops
 from hlo.dtypes import S8, U8
+from hlo.frozen import frozen
 from hlo.ir import Instruction
 from indexing.expr import Expr, of_atom, variable_atom
 from indexing.reads import offset_in
@@ -52,7 +53,7 @@ class Rows(NamedTuple):
         return compute * self.penalty + self.staging
 
 
-@dataclass(frozen=True)
+@frozen
 class Layout:
     """The product's operands have the multiplier's types. `depth` has A's loops, in groups.
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from emitters.heroes.nanokernel.product import Axes, Operand
@@ -11,6 +10,7 @@ from emitters.ir.accesses import trace
 from emitters.ir.fusion import Fusion
 from emitters.ir.target import CACHE_LINE, Target
 from hlo import ops
+from hlo.frozen import frozen
 from hlo.ir import Instruction
 from indexing.expr import Expr, Variable
 from indexing.reads import live_reads, offset_in
@@ -26,7 +26,7 @@ class Run(NamedTuple):
     stride: int
 
 
-@dataclass(frozen=True)
+@frozen
 class Place:
     """An operand's element is at `offset` in `array`, which is an input unless it is `staged` by this kernel."""
 

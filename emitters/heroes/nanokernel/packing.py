@@ -7,7 +7,6 @@ code for ragged edges, and the columns that both panels hold get the same bits f
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from emitters.heroes.nanokernel.isa import Block
 from emitters.heroes.nanokernel.product import Product
@@ -17,6 +16,7 @@ from emitters.values.builder.memory import Memory
 from emitters.values.indices import lane
 from emitters.values.kernel import KernelBuilder
 from hlo.dtypes import U32
+from hlo.frozen import frozen
 from indexing.expr import Expr, substitute
 
 CHUNK = 8  # groups along the depth that are packed together: the side of a transposed square, at most
@@ -29,7 +29,7 @@ def window_start(kernel: KernelBuilder, number: Expr, size: int, total: int) -> 
     return kernel.indices.clamped(number * size, 0, max(0, total - size))
 
 
-@dataclass(frozen=True)
+@frozen
 class Packer:
     """With `transposes`, B is read along its depth, and squares of it are transposed in registers."""
 

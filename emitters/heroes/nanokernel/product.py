@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Container, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from emitters.ir.building import below
 from emitters.ir.schedule import Access
 from hlo import ops
 from hlo.dtypes import BF16, F16, F32, F64, S32, S64, DType
+from hlo.frozen import frozen
 from hlo.ir import Instruction
 from indexing.expr import ZERO, Expr, Index, Variable, of_atom, substitute, variable_atom
 from indexing.reads import delinearize
@@ -26,7 +27,7 @@ def spread(axes: Axes, position: Expr) -> dict[Variable, Expr]:
     return dict(zip(axes, delinearize(position, [axis.high + 1 for axis in axes]), strict=True))
 
 
-@dataclass(frozen=True)
+@frozen
 class Operand:
     """`array` is a view of an operand, in the order in which it would best be stored: its depth comes last.
 
@@ -41,7 +42,7 @@ class Operand:
         return replace(self, array=ops.convert(self.array, dtype))
 
 
-@dataclass(frozen=True)
+@frozen
 class Product:
     """The indices of `a`, `b` and the `result` are in terms of the four kinds of axes. Lanes run along `columns`."""
 

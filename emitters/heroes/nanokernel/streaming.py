@@ -5,8 +5,6 @@ Nothing is packed, and whatever produces B, such as dequantising, happens in reg
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from emitters.heroes.nanokernel import isa
 from emitters.heroes.nanokernel.epilogue import Epilogue
 from emitters.heroes.nanokernel.operands import runs, source_of
@@ -23,6 +21,7 @@ from emitters.values.indices import lane
 from emitters.values.kernel import KernelBuilder
 from emitters.values.site import Site
 from hlo.dtypes import DType
+from hlo.frozen import frozen
 from indexing.expr import Expr, Index, constant, substitute
 
 FEW_ROWS = 4
@@ -38,7 +37,7 @@ _PART_DEPTH = 128
 _MOST_BANDS = 256  # in one part, since each rounds its sums once
 
 
-@dataclass(frozen=True)
+@frozen
 class Streaming:
     """A work group takes one of the `parts` of the bands, one batch, and one of the `blocks` of windows of `width`."""
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -12,10 +11,11 @@ from emitters.values.builder import Value
 from emitters.values.elemental.floats import total_order_key
 from hlo import dtypes, ops
 from hlo.dtypes import PRED, DType
+from hlo.frozen import frozen
 from hlo.ir import Computation, Instruction, post_order, structural_key
 
 
-@dataclass(frozen=True)
+@frozen
 class Key:
     """`function` takes one element of each operand. Without `total_order`, the two zeros of a float are equal."""
 

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 
 from emitters.values import elemental
 from emitters.values.builder import Value
 from emitters.values.monoid import commutative_opcodes
 from hlo.dtypes import F32, F64
+from hlo.frozen import frozen
 from hlo.ir import Instruction
 from indexing.expr import Expr, Index
 from indexing.reads import delinearize
@@ -16,7 +16,7 @@ from indexing.reads import delinearize
 SHORT_CHAIN = 32  # roundings in a row that need no remedy
 
 
-@dataclass(frozen=True)
+@frozen
 class Scan:
     """The array seen as [outer, length, inner]."""
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 from functools import cache
 
 import ml_dtypes
@@ -13,9 +12,10 @@ from emitters.values.builder import Value
 from emitters.values.builder.value import Operand
 from hlo import dtypes
 from hlo.dtypes import PRED, DType
+from hlo.frozen import frozen
 
 
-@dataclass(frozen=True)
+@frozen
 class Format:
     """The layout of a float type. Codes are bit patterns without the sign, and None where there is no such value."""
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 
 from mlir import ir
 
@@ -13,12 +12,13 @@ from emitters.values.elemental.floats import round_nearest_even
 from emitters.values.elemental.polynomial import numbers, two_product, two_sum
 from emitters.values.elemental.rare import rarely
 from hlo.dtypes import F32, F64
+from hlo.frozen import frozen
 
 # Up to here, three floats of pi/2 give r to full precision even for the angle nearest to a multiple.
 _MODERATE = {F32: 2.0**20, F64: 2.0**40}
 
 
-@dataclass(frozen=True)
+@frozen
 class Angle:
     """r is `lead` less `count` times `piece`, which is the last and smallest piece of pi/2."""
 

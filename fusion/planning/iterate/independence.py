@@ -8,8 +8,8 @@ Values that never change need no class: a tile can take whichever part of them i
 from __future__ import annotations
 
 from collections.abc import Container, Iterator, Mapping
-from dataclasses import dataclass
 
+from hlo.frozen import frozen
 from hlo.ir import Computation, Instruction
 from hlo.passes.settle import folds_predicate
 from hlo.passes.simplify.induction import conjuncts
@@ -19,7 +19,7 @@ _Dimension = tuple[Instruction, int]
 _OPAQUE = ("custom_call", "fusion", "optimization_barrier")
 
 
-@dataclass(frozen=True)
+@frozen
 class Split:
     """An independent axis. `axes` has a loop's varying values, at any depth, each with its dimension or None."""
 

@@ -8,13 +8,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
 from hlo import ops
 from hlo.dtypes import S32
 from hlo.fourier import LARGEST_RADIX, LONGEST_DFT, prime_factors, roots_of_unity
+from hlo.frozen import frozen
 from hlo.ir import Computation, Instruction
 from hlo.passes.expand.array import Array, stack
 from hlo.passes.rewrite import rewrite_opcodes
@@ -28,7 +28,7 @@ def expand_ffts(computation: Computation) -> Computation:
     return rewrite_opcodes(computation, ("fft",), _expanded)
 
 
-@dataclass(frozen=True)
+@frozen
 class _Pair:
     re: Array
     im: Array

@@ -5,7 +5,7 @@ import pytest
 
 import fusion
 from fusion import cache
-from fusion.toolchain import batching
+from fusion.toolchain import batching, pieces
 
 
 @pytest.fixture
@@ -14,14 +14,15 @@ def compile_(tmp_path, monkeypatch):
     monkeypatch.setattr(cache, "compiler_fingerprint", lambda: b"one")
     seen, init = [], batching.Batch.__init__
 
-    def note(batch, members, pieces=()):
-        init(batch, members, pieces)
-        seen.extend(pieces)
+    def note(batch, members, names=()):
+        init(batch, members, names)
+        seen.extend(names)
 
     def run(function, *arguments):
         lowered = jax.jit(function).lower(*arguments)
         expected = fusion.compile(lowered, cache_dir="off")(*arguments)
         seen.clear()
+        pieces._common.clear()
         results = fusion.compile(lowered, cache_dir=tmp_path)(*arguments)
         assert [each.tobytes() for each in results] == [each.tobytes() for each in expected]
         np.testing.assert_allclose(results[0], function(*arguments), 1e-4, 1e-4)
