@@ -10,6 +10,7 @@ from indexing.expr import Index, constant
 from indexing.reads import range_sizes
 
 _SHORT_FOLD = 12  # covers 3-vectors, 3x3 windows and the like
+_WHOLE_ROW, _MANY_ROWS = 16, 256  # rows just short of a register do better with one in each lane too, if they are many
 
 
 def fold_length(instruction: Instruction) -> int:
@@ -20,6 +21,8 @@ def fold_length(instruction: Instruction) -> int:
 def is_unrolled(instruction: Instruction) -> bool:
     """Whether a reduction is short enough to be computed like an elementwise op, wherever it is needed."""
     length = fold_length(instruction)
+    if _SHORT_FOLD < length < _WHOLE_ROW and instruction.opcode in ("reduce", "dot"):
+        return instruction.shape.size >= _MANY_ROWS
     return length <= 4 or (length <= _SHORT_FOLD and instruction.shape.size >= length)
 
 

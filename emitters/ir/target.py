@@ -31,7 +31,7 @@ class Target:
     @property
     def packs_masks(self) -> bool:
         """Whether LLVM packs the masks of several vectors into one for any logic on them."""
-        return not self.has_mask_registers
+        return True
 
     @property
     def has_mask_registers(self) -> bool:

@@ -12,6 +12,7 @@ from emitters.values import shuffles
 from emitters.values.builder import Value
 from emitters.values.builder.memory import Memory
 from emitters.values.indices import Indices, lane, lanes_of, split_by_lane, static_values
+from hlo.dtypes import DType
 from hlo.shape import Shape
 from indexing.expr import Constraint, Expr, Index
 from indexing.reads import offset_in
@@ -24,6 +25,18 @@ _SMALL_BUFFER = 64
 _MOST_INTERLEAVED = 288
 # Where the target has no masked load, LLVM branches for each lane, and its time grows with their square.
 _MOST_BRANCHED = 16
+# Records of up to this many elements are read 16 bytes at a time.
+_LONGEST_RECORD = 32
+
+
+def square_side(dtype: DType) -> int:
+    return 16 // dtype.bytes
+
+
+def reads_squares(base: Expr, stride: int, lanes: int, dtype: DType) -> bool:
+    """Whether lanes that are `stride` apart from `base` on each read a known field of a short record."""
+    fits = DENSE_STRIDE < stride <= _LONGEST_RECORD and dtype.bytes >= 4 and lanes % square_side(dtype) == 0
+    return fits and all(scale % stride == 0 for _, scale in base.terms)
 
 
 @dataclass(frozen=True, eq=False)
@@ -112,6 +125,8 @@ class Buffer:
         needed = sorted(set(static[wanted].tolist()))
         if len(needed) == 1:
             return self._run(base + needed[0], 1)
+        if wanted.all() and (field := self._field(base, offsets)) is not None:
+            return field
         runs = _runs(needed, DENSE_STRIDE)
         if len(runs) == 1:
             runs = [self._convenient(base, needed)]
@@ -122,6 +137,30 @@ class Buffer:
             count += last - first + 1
         # An unwanted lane repeats a real element: LLVM's poison there could reach a branch or an address.
         return shuffles.pick(parts, [position.get(offset, 0) for offset in offsets])
+
+    def _field(self, base: Expr, offsets: list[int]) -> Value | None:
+        """One field of consecutive records. It is read with its neighbours, which are then transposed as squares."""
+        stride, lanes, side = offsets[1] - offsets[0], len(offsets), square_side(self.memory.dtype)
+        regular = stride > 0 and offsets == list(range(offsets[0], offsets[0] + lanes * stride, stride))
+        if (
+            not regular
+            or not reads_squares(base, stride, lanes, self.memory.dtype)
+            or self.memory.size <= _SMALL_BUFFER
+        ):
+            return None
+        field = offsets[0] % stride
+        first = min(field - field % side, stride - side)
+        start = base + (offsets[0] - field + first)
+        if not self._inside(start, (lanes - 1) * stride + side):
+            return None
+
+        def fields() -> list[Value]:
+            records = [self._run(start + k * stride, side) for k in range(lanes)]
+            return shuffles.transposed_in_units([Value.join(records[k::side]) for k in range(side)])
+
+        builder = self.memory.builder
+        version = None if self.read_only else builder.writes
+        return builder.cached((self, start, stride, lanes, version), fields)[field - first]
 
     def _convenient(self, base: Expr, needed: list[int]) -> tuple[int, int]:
         """A run that covers `needed` in whole registers, and that the other fields of a strided record share."""

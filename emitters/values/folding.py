@@ -17,6 +17,7 @@ from indexing.rounding import power_of_two_above
 # No accumulator of a float sum takes many more steps than this before it joins a sum of sums, which bounds the error
 # as pairwise summation with blocks of this length does.
 _CHAIN = 32
+_FEW_LANES = 4
 
 Partial = list[Value]  # the accumulators of all the reductions
 
@@ -64,13 +65,18 @@ class Folding:
         self.rows = sites[0].lane_count
         self.across = power_of_two_above(max(math.prod(n.count for n in loops_of(path, Role.LANE)) for path in paths))
         monoids = [Monoid.of(write.value) for write in carry.result.statement.writes]
-        self.folds = Folds(self.kernel, monoids * len(sites), self.rows * self.across)
+        self.folds = Folds(self.kernel, monoids * len(sites), self._padded(self.rows * self.across))
         self.blocked = any(monoid.rounds for monoid in monoids) and all(monoid.regroups for monoid in monoids)
+
+    def _padded(self, lanes: int) -> int:
+        """LLVM passes an accumulator of several registers through the stack, unless its last one is full."""
+        return power_of_two_above(lanes) if self.across == 1 and not self.threads and lanes > _FEW_LANES else lanes
 
     def results(self) -> list[list[list[Value]]]:
         """For each site, the results of each write."""
         self.walker.enter(self.carry.result, self.sites[0])  # the initial values may be stored
         partial = self._across_lanes(self._walk(self.carry.body, self.sites, self.folds.start()))
+        partial = [value.shuffle(range(self.rows)) for value in partial]
         for loop in self.threads:
             partial = self.walker.meet(self.folds, partial, loop)
         finished = (monoid.finish(self.kernel, own) for monoid, own in self.folds.split(partial))

@@ -77,7 +77,7 @@ class Monoid:
             return self._multiply_add(evaluator, partial, reads)
         reads = [read for read in reads if read.number < count]
         if self.opcodes == ("add",) and partial and op.opcode == "reduce" and evaluator.contracts(op.operands[0]):
-            lhs, rhs = (evaluator.value(factor, reads[0].index) for factor in op.operands[0].operands)
+            lhs, rhs = (_fitted(evaluator.value(factor, reads[0].index), partial) for factor in op.operands[0].operands)
             return [lhs.multiply_add(rhs, partial[0])]
         elements = [evaluator.value(op.operands[read.number], read.index) for read in reads] or self._inits(evaluator)
         elements = [elemental.convert(element, dtype) for element, dtype in zip(elements, self.dtypes, strict=True)]
@@ -86,7 +86,7 @@ class Monoid:
             elements = [inside.select(e, init) for e, init in zip(elements, self._inits(evaluator), strict=True)]
         if partial is None and self.opcodes:
             return elements
-        return self._call([*(partial or self.start(evaluator)), *elements])
+        return self._call([*(partial or self.start(evaluator)), *(_fitted(e, partial) for e in elements)])
 
     def merge(self, first: Sequence[Value], second: Sequence[Value]) -> list[Value]:
         """Two partial results as one, whichever elements each holds."""
@@ -115,7 +115,7 @@ class Monoid:
         return self.finish(evaluator, partial)
 
     def _call(self, arguments: Sequence[Value]) -> list[Value]:
-        """The reducer. Without mask registers, LLVM packs the masks of several vectors into one for any logic on them.
+        """The reducer. LLVM packs the masks of several vectors into one for any logic on them.
 
         So one that selects takes a register at a time, which halves the time of an argmax on Zen 3.
         """
@@ -143,9 +143,14 @@ class Monoid:
         if reads[0].conditions:
             lhs = evaluator.indices.holds(reads[0].conditions).select(lhs, 0)
         if dtype.is_float and partial and not evaluator.builder.config.strict_ieee:
-            return [lhs.multiply_add(rhs, partial[0])]
+            return [_fitted(lhs, partial).multiply_add(_fitted(rhs, partial), partial[0])]
         product = elemental.apply("multiply", [lhs, rhs])
-        return [elemental.apply("add", [partial[0], product]) if partial else product]
+        return [elemental.apply("add", [partial[0], _fitted(product, partial)]) if partial else product]
+
+
+def _fitted(element: Value, partial: Sequence[Value] | None) -> Value:
+    """Accumulators may have idle lanes at their end."""
+    return element.widened(partial[0].lanes) if partial and 1 < element.lanes < partial[0].lanes else element
 
 
 def commutative_opcodes(body: Computation) -> tuple[str, ...]:

@@ -18,22 +18,28 @@ def pick(parts: Sequence[Value], picks: Sequence[int]) -> Value:
     return Value.join(parts).shuffle(picks)
 
 
-def transposed(rows: Sequence[Value]) -> list[Value]:
-    """The columns of a square whose side is a power of two, in log2(side) rounds of two-input shuffles."""
-    rows, side = list(rows), len(rows)
-    unit = min(side, _SHUFFLE_UNIT_BYTES // rows[0].dtype.bytes)
+def transposed_in_units(rows: Sequence[Value]) -> list[Value]:
+    """Transpose each square of 128 bits a side where it lies."""
+    rows, lanes = list(rows), rows[0].lanes
+    unit = min(lanes, _SHUFFLE_UNIT_BYTES // rows[0].dtype.bytes)
     half = unit // 2
     zips = [
-        [start + offset + k // 2 + k % 2 * side for start in range(0, side, unit) for k in range(unit)]
+        [start + offset + k // 2 + k % 2 * lanes for start in range(0, lanes, unit) for k in range(unit)]
         for offset in (0, half)
     ]
-    for _ in range(unit.bit_length() - 1):  # transposes each unit-by-unit block where it lies
+    for _ in range(unit.bit_length() - 1):
         rows = [
             rows[start + k // 2].shuffle(zips[k % 2], rows[start + k // 2 + half])
-            for start in range(0, side, unit)
+            for start in range(0, len(rows), unit)
             for k in range(unit)
         ]
-    block = unit
+    return rows
+
+
+def transposed(rows: Sequence[Value]) -> list[Value]:
+    """The columns of a square whose side is a power of two, in log2(side) rounds of two-input shuffles."""
+    rows, side = transposed_in_units(rows), len(rows)
+    block = _SHUFFLE_UNIT_BYTES // rows[0].dtype.bytes
     while block < side:  # swaps the blocks off the diagonal
         upper = [k - block + side if k & block else k for k in range(side)]
         lower = [k + side if k & block else k + block for k in range(side)]

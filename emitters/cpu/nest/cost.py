@@ -10,13 +10,16 @@ from emitters.cpu.nest.space import IterationSpace, Stream
 from emitters.ir.backend import Backend
 from emitters.ir.target import Target
 from emitters.model.machines import machine_of
-from emitters.values.buffer import DENSE_STRIDE
-from indexing.expr import Variable
+from emitters.values.buffer import DENSE_STRIDE, reads_squares, square_side
+from emitters.values.monoid import Monoid
+from indexing.expr import ZERO, Variable
 
 LEAST_GAIN = 1.035  # that a body of twice the size has to bring, since it takes twice as long to compile
 _LOOP_OVERHEAD = 1.5
 _ACCUMULATOR_LATENCY = 8  # a step of a reduction takes at least this long, however little it does
+_TREE_STEPS = 64
 _LANE_BY_LANE = 2  # a scalar access with its insert or extract
+_SQUARE_ROW = 1.5  # a load of 16 bytes with its insert, and its share of the shuffles that transpose it
 _GATHERED_LANE = 4
 _EXTRA_STREAM = 0.25  # each further row that one step touches competes for cache sets and prefetchers
 _FAR_ACCESS = 6  # more for each cache line that a step leaves mostly unused, in an array beyond the L1 cache
@@ -56,7 +59,7 @@ def nest_cost(
     total = sum(cost * runs(variables) * registers(variables) for variables, cost in space.work)
     overhead = 0.0  # instructions, besides the body's arithmetic
     for stream in space.streams:
-        cost = _access_cost(stream, tiled, unrolled, loops, width, target)
+        cost = _access_cost(stream, tiled, unrolled, loops, width, target) / _sharers(stream, space, tiled, unrolled)
         total += stream.weight * cost * runs(stream.offset.variables)
         code = cost * math.prod(axis.steps for axis in unrolled if axis.variable in stream.offset.variables)
         overhead += code
@@ -71,7 +74,9 @@ def nest_cost(
         outputs = math.prod(axis.steps for axis in axes if not axis.reduced) * len(writes)
         across = math.prod(axis.tile for axis in tiled if axis.reduced)
         folding = -(-lanes // width) + 3 * max(lanes / width, math.log2(min(across, width))) * (across > 1)
-        total = max(total, _ACCUMULATOR_LATENCY * steps) + outputs * (folding + _ACCUMULATOR_LATENCY)
+        # A long float sum is a tree of short chains, which overlap.
+        is_tree = steps > _TREE_STEPS * outputs and all(Monoid.of(w.value).rounds for w in writes if w.ranges)
+        total = max(total, _ACCUMULATOR_LATENCY * steps / (1 + is_tree)) + outputs * (folding + _ACCUMULATOR_LATENCY)
         accumulators = copies * sum(len(write.value.shapes) for write in writes if write.ranges is not None)
         overhead += _ACCUMULATOR_CODE * accumulators
         total += 2 * steps * max(0, accumulators - target.vector_registers * 3 // 4)
@@ -80,6 +85,20 @@ def nest_cost(
     ragged = math.prod(1 + bool(axis.size % axis.tile) for axis in tiled)
     price = machine_of(target).issue_width * backend.code_price
     return total, ((_CODE_SIZE + price) * space.live * copies + price * overhead) * ragged / repeats
+
+
+def _sharers(stream: Stream, space: IterationSpace, tiled: Sequence[Axis], unrolled: Sequence[Axis]) -> float:
+    """How many loads of a record's fields share one load of each record, in the measure of a lane-by-lane load."""
+    if stream.is_store or len(tiled) != 1:
+        return 1
+    offset, dtype = stream.offset, stream.shape.dtype
+    stride, own = offset.coefficient(tiled[0].variable), [a for a in unrolled if offset.coefficient(a.variable)]
+    base = offset.substitute({axis.variable: ZERO for axis in own})
+    if not reads_squares(base, stride, tiled[0].tile, dtype):
+        return 1
+    fields = sum(other.array is stream.array and (other.offset - offset).is_constant for other in space.streams)
+    fields *= math.prod(axis.size for axis in own if abs(offset.coefficient(axis.variable)) < stride)
+    return max(1, _LANE_BY_LANE / _SQUARE_ROW * min(fields, stride) / -(-stride // square_side(dtype)))
 
 
 def _access_cost(
@@ -108,7 +127,8 @@ def _access_cost(
         last = tiled[-1]
         in_order = offset.coefficient(last.variable) == 1 and (last.tile % width == 0 or span == lanes)
         if not in_order:
-            cost += -(-lanes // width) * (3 if separate > 1 and last.variable in strides else 1)
+            sources = min(-(-span // width), strides.get(last.variable, 1))  # registers that one is picked from
+            cost += -(-lanes // width) * (3 if separate > 1 and last.variable in strides else max(1, sources - 1))
     if stream.shape.bytes > target.l1_bytes and loops and span * stream.shape.dtype.bytes < 32:
         inner = abs(offset.coefficient(loops[-1].variable)) * loops[-1].tile * stream.shape.dtype.bytes
         cost += _FAR_ACCESS * separate * (inner > 64)

@@ -102,7 +102,8 @@ class Memory:
     def _masked_width(self, lanes: int) -> int:
         """The width of the one masked access that covers a ragged tail, or 0 where LLVM's split is better."""
         target = self.builder.target
-        ragged = lanes & (lanes - 1) and lanes * self.dtype.bytes < target.vector_bytes
+        rest = lanes % target.lanes(self.dtype)
+        ragged = rest & (rest - 1) and lanes < 4 * target.lanes(self.dtype)
         # Short runs stay unmasked, so that LLVM can still keep a small buffer in registers.
         return 1 << lanes.bit_length() if ragged and target.has_mask_registers and self.size > 64 else 0
 

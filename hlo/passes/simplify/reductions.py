@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from hlo import ops
-from hlo.ir import Instruction
+from hlo.dtypes import S8, S16, S32
+from hlo.ir import Computation, Instruction
 from hlo.passes.simplify.bodies import apply_body, commutative_opcode
 from hlo.passes.simplify.graph import Graph, Outcome, RuleTable
 from hlo.passes.simplify.movement import is_unit_reshape, long_axes
+from hlo.shape import Shape
 
 
 def _fold_one_element(op: Instruction) -> Outcome:
@@ -43,6 +45,36 @@ def _reduce_through_movement(op: Instruction, _: Graph) -> Outcome:
             kept = [d for d in range(x.shape.rank) if d not in reduced]
             return ops.broadcast(result, op.dims, [kept.index(d) for d in used if d not in reduced])
     return None
+
+
+def _narrow_positions(op: Instruction, _: Graph) -> Outcome:
+    """An argmax counts in a type no wider than its values need, so that both fill the same lanes."""
+    if len(op.shapes) != 2:
+        return None
+    values, positions, init, start = op.operands
+    iota = positions.operands[0] if positions.opcode == "broadcast" else positions
+    body, first = op["body"], ops.splat_value(start)
+    if iota.opcode != "iota" or not iota.dtype.is_integer or first is None or not 0 <= first < iota.shape.size:
+        return None
+    fitting = (t for t in (S8, S16, S32) if t.bits >= values.dtype.bits and iota.shape.size <= t.integer_range[1])
+    dtype = next(fitting, iota.dtype)
+    if dtype.bits >= iota.dtype.bits:
+        return None
+    new = {p: p.replace(shapes=Shape(dtype)) if n % 2 else p for n, p in enumerate(body.parameters)}
+    narrow = set(body.parameters[1::2])
+    for step in body.instructions[len(new) :]:  # positions may only be compared with each other, and chosen among
+        own = step.operands[1:] if step.opcode == "select" else step.operands if step.opcode == "compare" else ()
+        if not narrow.isdisjoint(step.operands) and not (own and narrow.issuperset(own)):
+            return None
+        if step.opcode == "select" and own[0] in narrow:
+            narrow.add(step)
+        new[step] = step.replace([new[x] for x in step.operands], Shape(dtype) if step in narrow else None)
+    if [root in narrow for root in body.roots] != [False, True]:
+        return None
+    body = Computation(body.name, *(tuple(new[x] for x in each) for each in (body.parameters, body.roots)))
+    inits = [init, ops.convert(start, dtype)]
+    found, where = ops.reduce([values, ops.convert(positions, dtype)], inits, op["dimensions"], body)
+    return [found, ops.convert(where, positions.dtype)]
 
 
 def _reduce_window(op: Instruction, _: Graph) -> Outcome:
@@ -115,6 +147,7 @@ def _dot_without_sum(op: Instruction, _: Graph) -> Outcome:
 RULES: RuleTable = [
     ("reduce", _reduce_of_one_element),
     ("reduce", _reduce_through_movement),
+    ("reduce", _narrow_positions),
     ("reduce_window", _reduce_window),
     ("dot", _dot_without_sum),
     ("dot", _dot_of_transpose),
