@@ -126,6 +126,7 @@ _define(
 )  # fmt: skip
 _define("sort", "hero", None, "dimension comparator")  # always stable
 _define("draw", "hero", 0)  # a u64 that differs each time it runs. It is an effect, so it is never shared or moved
+_define("csr_dot", "hero", 4, "", "if")  # (values, row offsets, columns, dense matrix)
 _define("top_k", "hero", 1, "k largest", "pif")  # along the last dimension; gives values and s32 indices
 _define("fft", "hero", None, "fft_type fft_length", "fc")  # once complex types are split, each part is an array
 # One dimension of an fft, which it may move. A real signal is one array, of even length.

@@ -122,6 +122,14 @@ def _decomposition(x: Instruction) -> Sequence[Shape]:
     return results[x.opcode]
 
 
+@_rule("csr_dot")
+def _csr_dot(x: Instruction) -> Shape:
+    values, offsets, columns, dense = x.operands
+    require([each.shape.rank for each in x.operands] == [1, 1, 1, 2], "it takes three vectors and a matrix")
+    _one_size("values and columns", [values, columns])
+    return values.shape.with_dims((offsets.dims[0] - 1, dense.dims[1]))
+
+
 @_rule("draw")
 def _draw(_: Instruction) -> Shape:
     return Shape(dtypes.U64)

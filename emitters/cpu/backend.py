@@ -21,6 +21,7 @@ from emitters.heroes import (
     outside,
     scatter,
     sort,
+    sparse,
     tiled,
 )
 from emitters.ir.backend import Backend, Emitter
@@ -33,7 +34,20 @@ from emitters.values.kernel import KernelBuilder
 from emitters.values.site import Site
 from hlo.ir import Instruction
 
-_HEROES = (nanokernel, tiled, concatenate, dynamic_update_slice, loop, scatter, sort, linalg, decompose, fft, draw)
+_HEROES = (
+    nanokernel,
+    tiled,
+    concatenate,
+    dynamic_update_slice,
+    loop,
+    scatter,
+    sort,
+    linalg,
+    decompose,
+    sparse,
+    fft,
+    draw,
+)
 
 
 @dataclass(frozen=True)

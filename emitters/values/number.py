@@ -51,6 +51,12 @@ class Number:
     def join(numbers: Sequence[Number]) -> Number:
         return Number(Value.join(lanes) for lanes in zip(*(number.parts for number in numbers), strict=True))
 
+    @staticmethod
+    def each(parts: Sequence[Value], count: int) -> list[Number]:
+        """The `count` numbers that these are the parts of, in order."""
+        size = len(parts) // count
+        return [Number(parts[start : start + size]) for start in range(0, len(parts), size)]
+
     def conjugate(self) -> Number:
         return self if self.is_real else Number([self.re, -self.im])
 

@@ -133,7 +133,7 @@ def _operation(instruction: Instruction, operands: list[Any], as_written: bool) 
     if as_written and opcode == "top_k":
         attributes = {name: _attribute(name, value) for name, value in instruction.attributes.items()}
         return list(ir.Operation.create("mhlo.topk", types, operands, attributes).results)
-    if opcode in ("custom_call", "draw", "syevj", "gesvj", "geqrf", "orgqr") or (
+    if opcode in ("custom_call", "draw", "csr_dot", "syevj", "gesvj", "geqrf", "orgqr") or (
         opcode == "top_k" and not instruction["largest"]
     ):
         raise UnsupportedError("it cannot be restated for XLA", instruction)

@@ -77,6 +77,8 @@ def _own_time(op: Instruction) -> float:
         return _PER_SCALAR_STEP * size * math.log2(size + 1)
     if op.opcode in ("custom_call", "cholesky", "potrf", "getrf", "triangular_solve"):  # cubic in a matrix's order
         return _PER_SCALAR_STEP * size * min((d for each in op.operands for d in each.dims[-2:]), default=1)
+    if op.opcode == "csr_dot":
+        return _PER_SCALAR_STEP * op.operands[0].shape.size * op.dims[1]
     if op.opcode in ("syevj", "gesvj", "geqrf", "orgqr"):
         return _PER_SCALAR_STEP * size * op.operands[0].dims[1]
     if op.opcode == "cumulative":

@@ -116,6 +116,8 @@ def _flops(op: Instruction, count: int) -> int:
             return (2 if op.opcode == "getrf" else 1) * op.shape.size * min(op.dims[-2:]) // 3
         case "syevj" | "gesvj" | "geqrf" | "orgqr":
             return (2 if op.opcode in ("geqrf", "orgqr") else 24) * op.operands[0].shape.size * op.operands[0].dims[1]
+        case "csr_dot":
+            return 2 * op.operands[0].shape.size * op.dims[1]
         case "triangular_solve":
             return op.shape.size * op.operands[0].dims[-1]
     return 0

@@ -9,6 +9,9 @@ from emitters.heroes.nanokernel.attention_gradient import is_stored
 from emitters.heroes.solo import is_cheap
 from hlo.ir import Instruction
 
+# A loop of their own streams these operands better, and equal ops then share one kernel.
+_STORED_OPERANDS = ("dft", "csr_dot", *decompose.OPCODES)
+
 
 class OperandUse(Enum):
     FUSED = "computed by the hero's kernel, once for each element"
@@ -36,10 +39,7 @@ def updated_operands(op: Instruction) -> tuple[Instruction, ...]:
 def operand_use(op: Instruction, number: int) -> OperandUse:
     if op.opcode in ("sort", *linalg.OPCODES) and not is_cheap(op.operands[number]):  # read again, or by elements
         return OperandUse.STORED
-    if op.opcode in (
-        "dft",
-        *decompose.OPCODES,
-    ):  # a loop of their own streams better, and equal ops then share one kernel
+    if op.opcode in _STORED_OPERANDS:
         return OperandUse.STORED
     if op.opcode == "attention_gradient":
         return OperandUse.STORED if is_stored(op, number) or not is_cheap(op.operands[number]) else OperandUse.FUSED

@@ -19,6 +19,7 @@ from hlo.passes.lapack import generate_small_lapack
 from hlo.passes.layouts import normalize_layouts
 from hlo.passes.settle import settle_loops
 from hlo.passes.simplify import simplify
+from hlo.passes.sparse import generate_sparse_products
 from hlo.passes.split_scatters import split_scatters
 from hlo.passes.widen import widen_narrow_floats
 
@@ -29,6 +30,7 @@ EXACT_PASSES: tuple[Pass, ...] = (
     inline,
     normalize_layouts,
     generate_small_lapack,
+    generate_sparse_products,
     expand,
     expand_ffts,
     transpose_around_foreign_calls,

@@ -23,13 +23,14 @@ from emitters.values.site import Site
 from hlo.ir import Instruction
 from indexing.expr import ZERO, Expr
 from indexing.reads import delinearize, identity_index
-from indexing.rounding import round_up
+from indexing.rounding import power_of_two_above, round_up
 
 OPCODES = ("cholesky", "potrf", "getrf", "triangular_solve")
 
 # Estimates. Up to the first size a batch runs one matrix in each lane, and up to the second a matrix is unrolled.
 _TINY, _SMALL = 4, 8
 _MOST_INTERLEAVED_BYTES = 96 << 10  # of one operand; an estimate
+_MOST_ROWS = 6  # of a solve, at once: the code for the diagonal grows with their square
 _STRIP_VECTORS = 4  # independent accumulators, to cover the latency of a multiply-add
 
 
@@ -125,16 +126,18 @@ def _choose_tasks(op: Instruction, results: Mapping[int, Instruction], config: C
     fits = order * order * lanes * part_count(op) * working_type(op).bytes <= _MOST_INTERLEAVED_BYTES
     if fills_lanes and lanes > 1 and fits and (sides == 1 or 2 * sides <= lanes):
         strip = 1 if solves else _STRIP_VECTORS
-        return Tasks(op, results, lanes, sides, strip, (order, 1 if solves else round_up(order, strip)))
+        return Tasks(op, results, lanes, sides, strip, (order, 1) if solves else (round_up(order, strip),) * 2)
     if order <= _SMALL:
         return Tasks(op, results, columns=min(sides, lanes), lanes=min(sides, lanes))
     if not solves:
         strip = min(most, round_up(order, lanes))
-        return Tasks(op, results, lanes=strip, workspace=(order, round_up(order, strip)))
-    if sides == 1 or lanes == 1 or 2 * sides < lanes:
-        return Tasks(op, results, lanes=min(lanes, _SMALL), workspace=(1, order))
+        odd = lanes * (strip > lanes)  # a stride that spreads a strip's rows over the cache
+        return Tasks(
+            op, results, lanes=strip, workspace=(round_up(order, cholesky.PANEL), round_up(order, strip) + odd)
+        )
     strip = min(sides, most)
-    return Tasks(op, results, columns=strip, lanes=strip, workspace=(order, round_up(strip, lanes)))
+    padded = round_up(strip, lanes) if strip > lanes else power_of_two_above(strip)
+    return Tasks(op, results, columns=strip, lanes=strip, workspace=(order, padded))
 
 
 def _emit_task(
@@ -161,13 +164,16 @@ def _solve(tasks: Tasks, system: solve.System, workspace: Workspace | None, stri
     first = kernel.indices.clamped(strip * columns, 0, solve.right_hand_sides(tasks.op) - columns)
     if workspace is None:
         solve.unrolled(system, [first + start + lane(lanes) for start in range(0, columns, lanes)])
-    elif tasks.side_by_side > 1:
+        return
+    parts, target = part_count(tasks.op), kernel.config.target
+    vectors = parts * -(-workspace.columns // kernel.config.lanes(working_type(tasks.op)))
+    height = max(1, min(_MOST_ROWS // parts, target.vector_registers // 2 // vectors))
+    height = next((rows for rows in range(height, height // 2, -1) if system.size % rows == 0), height)
+    if tasks.side_by_side > 1:
         with kernel.loop(0, columns) as column:
-            solve.across_columns(system, workspace, column, 1)
-    elif columns == 1:
-        solve.down_a_column(system, workspace, first, lanes)
+            solve.in_blocks(system, workspace, column, 1, height)
     else:
-        solve.across_columns(system, workspace, first, lanes)
+        solve.in_blocks(system, workspace, first, columns, height)
 
 
 EMITTER = Emitter("linalg", plan)

@@ -8,12 +8,15 @@ from contextlib import contextmanager
 from typing import TypeVar
 
 from emitters.heroes.linalg.matrices import Matrices, Position, Workspace, working_type
-from emitters.heroes.solo import each_vector
 from emitters.values.builder import Value
 from emitters.values.indices import lane, lanes_of
 from emitters.values.number import Number
 from hlo.dtypes import S32
-from indexing.expr import Constraint, Expr
+from indexing.expr import ZERO, Constraint, Expr
+from indexing.reads import delinearize
+
+PANEL = 4  # columns that take in all the columns before them in one pass
+_SQUARE = 8  # the side of the tiles in which a matrix is read and written, which transposes them in registers
 
 _P = TypeVar("_P", bound=Position)
 
@@ -43,24 +46,39 @@ def in_loops(matrices: Matrices, columns: Workspace, strip: int) -> None:
     """Row j of `columns` is column j of the factor, worked on in strips. Above the diagonal it holds nothing of use."""
     kernel, size, side_by_side = matrices.kernel, matrices.op.dims[-1], lanes_of(matrices.batch)
     lanes = kernel.config.lanes(working_type(matrices.op)) if side_by_side == 1 else 1
-    with kernel.loop(0, size) as j:
-        each_vector(kernel, size, lanes, lambda i: columns.store(j, i, matrices.load(0, *oriented(matrices, i, j))))
+    side, panel = min(_SQUARE, lanes), PANEL if kernel.config.target.vector_registers > 16 else PANEL // 2
+    down, across = delinearize(lane(side * side), (side, side))
+
+    def corner(tile: Expr) -> Expr:
+        return kernel.indices.clamped(tile * side, 0, size - side)  # the last overlaps
+
+    with kernel.loop(0, -(-size // side)) as top, kernel.loop(top, -(-size // side)) as left:
+        j, i = corner(top) + down, corner(left) + across
+        columns.store(j, i, matrices.load(0, *oriented(matrices, i, j)))
 
     @contextmanager
     def strips(j: Expr) -> Iterator[list[Expr]]:
         with kernel.loop(j // strip, columns.columns // strip) as block:
             yield [block * strip + step + lane(lanes) for step in range(0, strip, lanes)]
 
-    def column(j: Expr, carried: list[Value]) -> list[Value]:
-        with strips(j) as rows:
+    def take_in(first: Expr, count: int, start: Expr) -> None:
+        """Subtract from `count` columns what those from `start` to the first of them contribute."""
+        with strips(first) as rows:
+            places = [(first + n, i) for n in range(count) for i in rows]
 
             def subtract(k: Expr, values: list[Value]) -> list[Value]:
-                factor, sums = columns.load(k, j).conjugate(), zip(rows, _numbers(values, len(rows)), strict=True)
-                return [part for i, x in sums for part in x.minus_product(columns.load(k, i), factor).parts]
+                sums = zip(places, Number.each(values, len(places)), strict=True)
+                found = (x.minus_product(columns.load(k, i), columns.load(k, j).conjugate()) for (j, i), x in sums)
+                return [part for x in found for part in x.parts]
 
-            values = kernel.fold(0, j, [part for i in rows for part in columns.load(j, i).parts], subtract)
-            for i, value in zip(rows, _numbers(values, len(rows)), strict=True):
-                columns.store(j, i, value)
+            values = kernel.fold(start, first, [part for at in places for part in columns.load(*at).parts], subtract)
+            for at, value in zip(places, Number.each(values, len(places)), strict=True):
+                columns.store(*at, value)
+
+    def column(j: Expr, carried: list[Value]) -> list[Value]:
+        with kernel.builder.when(kernel.indices.value(j % panel).eq(0)):
+            take_in(j // panel * panel, panel, ZERO)
+        take_in(j, 1, j // panel * panel)
         diagonal = columns.load(j, j)
         root, info = next_root(diagonal, carried[0], kernel.indices.value(j + 1).to(S32))
         inverse = 1.0 / root
@@ -71,21 +89,12 @@ def in_loops(matrices: Matrices, columns: Workspace, strip: int) -> None:
         return [info]
 
     (info,) = kernel.fold(0, size, [kernel.builder.constant(0, S32, side_by_side)], column)
-    with kernel.loop(0, size) as row:
-
-        def write(along: Expr) -> None:
-            i, j = oriented(matrices, row, along)
-            inside = kernel.indices.holds([Constraint(i - j, 0, size)])
-            value = columns.load(j, i).where(inside, other_triangle(matrices, row, along))
-            finish(matrices, info, [(row, along, value)])
-
-        each_vector(kernel, size, lanes, write)
+    with kernel.loop(0, -(-size // side)) as top, kernel.loop(0, -(-size // side)) as left:
+        row, along = corner(top) + down, corner(left) + across
+        i, j = oriented(matrices, row, along)
+        inside = kernel.indices.holds([Constraint(i - j, 0, size)])
+        finish(matrices, info, [(row, along, columns.load(j, i).where(inside, other_triangle(matrices, row, along)))])
     store_info(matrices, info)
-
-
-def _numbers(values: list[Value], count: int) -> list[Number]:
-    parts = len(values) // count
-    return [Number(values[start : start + parts]) for start in range(0, len(values), parts)]
 
 
 def oriented(matrices: Matrices, row: _P, column: _P) -> tuple[_P, _P]:

@@ -10,7 +10,7 @@ from emitters.values.builder import Value
 from emitters.values.indices import lane
 from emitters.values.number import Number
 from hlo.ir import Instruction
-from indexing.expr import ZERO, Expr, constant
+from indexing.expr import ZERO, Expr
 
 
 def right_hand_sides(op: Instruction) -> int:
@@ -68,40 +68,34 @@ def unrolled(system: System, columns: Iterable[Position]) -> None:
     system.store(elements)
 
 
-def across_columns(system: System, solved: Workspace, first: Expr, lanes: int) -> None:
-    """A strip of right-hand sides, one in each lane, or a single one of interleaved matrices."""
-    kernel, local = system.matrices.kernel, lane(lanes)
-    with kernel.loop(0, system.size) as i:
+def in_blocks(system: System, solved: Workspace, first: Expr, columns: int, height: int) -> None:
+    """A strip of right-hand sides, one in each lane, or a single one of interleaved matrices.
 
-        def subtract(k: Expr, parts: list[Value]) -> tuple[Value, ...]:
-            return Number(parts).minus_product(solved.load(k, local), system.coefficient(i, k)).parts
-
-        value = system.divided(Number(kernel.fold(0, i, system.given(i, first + local).parts, subtract)), i)
-        solved.store(i, local, value)
-        system.store([(i, first + local, value)])
-
-
-def down_a_column(system: System, solved: Workspace, column: Expr, lanes: int) -> None:
-    """One right-hand side, with lanes along a block of its rows."""
-    kernel = system.matrices.kernel
+    A block of `height` rows stays in registers while the rows that are solved pass by.
+    """
+    kernel, lanes = system.matrices.kernel, solved.columns
+    picks = [min(k, columns - 1) for k in range(lanes)]  # idle lanes repeat the last side
 
     def block(start: Expr, count: int) -> None:
-        rows = start + lane(count)
+        def subtract(k: Expr, values: list[Value]) -> list[Value]:
+            x, rows = solved.load(k, lane(lanes)), enumerate(Number.each(values, count))
+            return [part for n, row in rows for part in row.minus_product(x, system.coefficient(start + n, k)).parts]
 
-        def subtract(k: Expr, parts: list[Value]) -> tuple[Value, ...]:
-            return Number(parts).minus_product(system.coefficient(rows, k), solved.load(0, k)).parts
+        given = [part for n in range(count) for part in system.given(start + n, first + lane(columns)).parts]
+        given = given if lanes == columns else [part.shuffle(picks) for part in given]
+        rows = Number.each(kernel.fold(0, start, given, subtract) if start.high else given, count)
+        for n in range(count):
+            x = system.divided(rows[n], start + n)
+            rows[n + 1 :] = [
+                rows[m].minus_product(x, system.coefficient(start + m, start + n)) for m in range(n + 1, count)
+            ]
+            solved.store(start + n, lane(lanes), x)
+            result = x if lanes == columns else x.map(lambda part: part.shuffle(range(columns)))
+            system.store([(start + n, first + lane(columns), result)])
 
-        rest, found = Number(kernel.fold(0, start, system.given(rows, column).parts, subtract)), []
-        for step in range(count):  # the lanes up to `step` are done with, so the other triangle may spoil them
-            found.append(system.divided(rest.lane(step), start + step))
-            if step + 1 < count:
-                rest = rest.minus_product(system.coefficient(rows, start + step), found[-1])
-        solved.store(0, rows, Number.join(found))
-        system.store([(rows, column, Number.join(found))])
-
-    whole, left = divmod(system.size, lanes)
+    whole, left = divmod(system.size, height)
+    if left:
+        block(ZERO, left)
     if whole:
         with kernel.loop(0, whole) as number:
-            block(number * lanes, lanes)
-    if left:
-        block(constant(whole * lanes), left)
+            block(left + number * height, height)
