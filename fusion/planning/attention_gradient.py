@@ -51,7 +51,7 @@ def _formed(scores: Scores) -> dict[Instruction, Instruction]:
     parameters = tuple(ops.parameter(number, operand.shape) for number, operand in enumerate(operands))
     body = Computation("attention_gradient", parameters, copied(dots, dict(zip(operands, parameters, strict=True))))
     reductions = [op for op in steps if op.opcode == "reduce" and op not in leaves]
-    bounds = tuple(skipping.bounds.get(op, (-math.inf, math.inf)) for op in reductions) if skipping else ()
+    bounds = tuple(skipping.bounds[op] for op in reductions) if skipping else ()
     attributes = {"body": body, "bounds": bounds}
     op = Instruction("attention_gradient", [dot.shape for dot in dots], operands, attributes, source=sinks[0].source)
     return dict(zip(sinks, map(_as_sink, ops.results(op), products, sinks), strict=True))

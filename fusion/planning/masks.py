@@ -48,7 +48,9 @@ def find_skipping(scores: Scores, products: Sequence[Instruction]) -> Skipping |
         ):
             continue
         proof = _Proof(mask, hidden, leaves)
-        if all(proof.interval(product) == (0, 0) for product in products):
+        # A reduction that only visible keys use still runs along the hidden ones.
+        reductions = (op for op in graph if op.opcode == "reduce" and op not in leaves)
+        if all(proof.interval(product) == (0, 0) for product in products) and all(map(proof.interval, reductions)):
             positions = Array.iota(S32, mask.dims, mask.shape.rank - 2) + 1
             ends = (~Array(mask) if hidden else Array(mask)).where(positions, 0)
             reach = _reduced(ends, "maximum", 0, range(mask.shape.rank - 1))

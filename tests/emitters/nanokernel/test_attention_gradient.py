@@ -96,6 +96,20 @@ def test_hidden_keys_are_skipped_only_if_they_add_nothing(fill):
         check(arguments)
 
 
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_a_hidden_value_reaches_visible_keys_through_the_sums_of_the_backward_pass(value):
+    q, k, v = normal((1, 300, 1, 8), (1, 300, 1, 8), (1, 300, 1, 8))
+    v[0, -1, 0, 0] = value
+
+    def gradient(q, k, v):
+        return jax.grad(lambda *qkv: grouped(*qkv).sum(), (0, 1))(q, k, v)
+
+    plan = planned([Case(gradient, (q, k, v))], config_for())
+    assert any(each.hero.attributes.get("bounds") for each in nanokernel_plans(plan))
+    for got, expected in zip(run(plan, [Case(None, (q, k, v))]), jax.jit(gradient)(q, k, v), strict=True):
+        np.testing.assert_array_equal(np.isnan(got), np.isnan(expected))
+
+
 def test_dropout_leaves_separate_kernels():
     def dropped(q, k, v, keep):
         return jnp.where(keep, jax.nn.softmax(q @ k.T) * 2, 0) @ v
