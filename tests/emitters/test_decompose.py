@@ -46,6 +46,11 @@ def test_eigh(count, size, dtype, side):
     assert_orthonormal(vectors)
 
 
+def test_a_matrix_of_one_element_is_its_eigenvalue_even_if_infinite():
+    values, vectors = run(jnp.linalg.eigh, np.float32([[[np.inf]], [[2]]]))
+    assert values.ravel().tolist() == [np.inf, 2] and (vectors == 1).all()
+
+
 @pytest.mark.parametrize(
     ("count", "rows", "columns", "dtype", "full"),
     [(19, 4, 4, "f", True), (8, 7, 3, "d", True), (7, 2, 9, "f", False), (1, 3, 1, "f", True), (9, 3, 5, "f", True)],

@@ -33,6 +33,8 @@ def decomposed(routine: str, call: Instruction, config: Mapping[str, Any]) -> li
     operands = [_batch_last(operand, len(batch)) for operand in call.operands]
     results: Sequence[Instruction | None] = ()
     match routine, chr(config.get("mode", 0)), len(operands):
+        case "syevd", "V" | "N", 1 if rows == columns == 1:  # LAPACK takes it as it is, even if it is not finite
+            results = ops.full(operands[0].shape, 1), ops.reshape(operands[0], (1, count)), None
         case "syevd", "V" | "N", 1 if rows == columns and config.get("uplo") in (ord("L"), ord("U")):
             lower = operands[0] if config["uplo"] == ord("L") else _transposed(operands[0])
             values, vectors, info = _apply("syevj", [lower], (rows,), (rows, rows), None)
