@@ -14,9 +14,13 @@ from suite.peers import CASES
 
 from emitters.ir.schedule import forks, group_count
 from emitters.model.costs import cycles
+from emitters.model.machines import machine_of
+from emitters.model.overlap import predicted_cycles
+from emitters.model.threads import distribute
 from fusion.compiler import plan
 from fusion.options import Options
-from fusion.planning.origins import origins
+from fusion.planning.program import Loop, Parallel, Switch
+from fusion.planning.waves import Wave, in_waves
 from hlo.read import read_module
 
 THREADS = (8, 32, 64, 128)
@@ -31,11 +35,30 @@ HARD.add(normal(1 << 23))(lambda x: jax.lax.top_k(x, 50))
 _HARD_NAMES = ("decoding_matvec", "embedding_gradient", "softmax_of_8_rows", "long_cumsum", "long_top_k")
 
 
-def seconds(planned):
-    """A loop of unknown length counts once."""
-    runs = {fusion: origin.runs for fusion, origin in origins(planned.block).items()}
-    calls = ((kernel, sum(runs[call.plan.fusion] for call in kernel.calls)) for kernel in planned.kernels)
-    return sum(count * planned.backend.predicted_seconds(kernel) for kernel, count in calls)
+def program_cycles(planned):
+    """A loop of unknown length counts once, and of several branches the longest."""
+    config = planned.config
+    own = {
+        call: time for k in planned.kernels for time in [predicted_cycles(k.plan, config, k.inline)] for call in k.calls
+    }
+
+    def shared(count, each, estimate):
+        threads = getattr(distribute(count, estimate, False, config), "threads", 1)
+        return -(-count // threads) * each + machine_of(config.target).fork_cycles(threads)
+
+    def of(step):
+        match step:
+            case Wave(calls, estimate):
+                return shared(len(calls), sum(map(of, calls)) / len(calls), estimate)
+            case Loop(parallel=Parallel(trips)):
+                return shared(trips.total, sum(map(of, step.body)), trips.cycles)
+            case Loop():
+                return (1 if step.trips is None else step.trips) * sum(map(of, step.condition + step.body))
+            case Switch():
+                return max(sum(map(of, branch)) for branch in step.branches)
+        return own.get(step, 0)
+
+    return sum(map(of, in_waves(planned.program, planned.kernels, config)))
 
 
 def narrow_kernels(planned, least_cycles):
@@ -59,7 +82,7 @@ def main():
     for name, source in sources:
         module = read_module(source, allow_elided=True)
         plans = {n: plan(module, Options(threads=n, cache_dir=None)) for n in (1, *THREADS)}
-        rows.append([seconds(plans[1]) / seconds(plans[n]) for n in THREADS])
+        rows.append([program_cycles(plans[1]) / program_cycles(plans[n]) for n in THREADS])
         print(f"{name:44}" + "".join(f"{speedup:8.1f}" for speedup in rows[-1]), flush=True)
         for kernel, groups, time in narrow_kernels(plans[ENOUGH_GROUPS], arguments.cycles):
             hero = kernel.plan.hero

@@ -23,6 +23,8 @@ from fusion.native.tasks import run_trips
 from fusion.native.timers import RECORD, emit_timers
 from fusion.planning.kernels import SharedKernel
 from fusion.planning.program import Buffer, Call, Foreign, Loop, Operation, Parallel, Program, Space, buffers_of, walk
+from fusion.planning.steps import Trips
+from fusion.planning.waves import Wave, in_waves
 from fusion.runtime.abi import MAIN
 from hlo.dtypes import PRED, S32, S64, DType
 
@@ -100,7 +102,7 @@ class _Function(Sequencer):
         self.foreign_table = builder.alloca(8 * max((len(s.operands + s.results) for s in sites), default=0), 8)
         self.status = builder.alloca(4, 4)
         builder.store(self.status, builder.constant(0, S32).raw)
-        self._sequence(program.operations)
+        self._sequence(list(in_waves(program, self.driver.kernels, self.driver.config)))
         builder.finish(builder.load(self.status, S32).raw)
 
     def _allocate(self, buffers: Iterable[Buffer]) -> None:
@@ -110,10 +112,12 @@ class _Function(Sequencer):
     def _succeeded(self) -> Value:
         return self.builder.load(self.status, S32).eq(0)
 
-    def _may_fail(self, operations: Sequence[Operation]) -> bool:
-        return bool(self.driver.program.foreign_sites) and any(isinstance(o, Foreign) for o in walk(operations))
+    def _may_fail(self, operation: Operation | Wave) -> bool:
+        if isinstance(operation, Wave) or not self.driver.program.foreign_sites:
+            return False
+        return any(isinstance(each, Foreign) for each in walk([operation]))
 
-    def _sequence(self, operations: Sequence[Operation]) -> None:
+    def _sequence(self, operations: Sequence[Operation | Wave]) -> None:
         """What follows a foreign site runs only if all went well. The guards follow each other and do not nest."""
         with ExitStack() as guard:
             for plain, group in itertools.groupby(operations, lambda o: isinstance(o, Call) and not o.inline):
@@ -124,11 +128,11 @@ class _Function(Sequencer):
                     continue
                 for operation in run:
                     self._operation(operation)
-                    if operation is not operations[-1] and self._may_fail([operation]):
+                    if operation is not operations[-1] and self._may_fail(operation):
                         guard.close()
                         guard.enter_context(self.builder.when(self._succeeded()))
 
-    def _outline(self, calls: Sequence[Operation]) -> None:
+    def _outline(self, calls: Sequence[Operation | Wave]) -> None:
         driver, name = self.driver, f"{MAIN}.{next(self.driver.part_numbers)}"
         bases = (self._base(buffer)[0] for call in calls if isinstance(call, Call) for buffer in call.arguments)
         passed = {base: self.addresses[base] for base in bases if base in self.addresses}
@@ -142,8 +146,10 @@ class _Function(Sequencer):
         builder.finish()
         self.builder.op("func.call", arguments, [], {"callee": ir.FlatSymbolRefAttr.get(name)})
 
-    def _operation(self, operation: Operation) -> None:
-        if isinstance(operation, Foreign):
+    def _operation(self, operation: Operation | Wave) -> None:
+        if isinstance(operation, Wave):
+            self._side_by_side(operation)
+        elif isinstance(operation, Foreign):
             self._foreign(operation)
         elif isinstance(operation, Loop) and operation.parallel:
             self._in_parallel(operation.body, operation.parallel)
@@ -151,22 +157,36 @@ class _Function(Sequencer):
             super()._operation(operation)
 
     def _in_parallel(self, body: Sequence[Operation], parallel: Parallel) -> None:
-        bases = (self._base(buffer)[0] for operation in walk(body) for buffer in buffers_of(operation))
-        passed = {base: self.addresses[base] for base in bases if base in self.addresses}
-
-        def prepare(builder: PointerBuilder) -> Callable[[Value], None]:
-            part = _Function(self.driver, builder)
-            part.addresses.update(zip(passed, builder.arguments[3:], strict=False))
+        def prepare(part: _Function) -> Callable[[Value], None]:
             part._allocate(sorted(parallel.private, key=lambda buffer: buffer.number))
 
             def emit_trip(number: Value) -> None:
-                builder.store(part._address(parallel.counter), number.raw)
+                part.builder.store(part._address(parallel.counter), number.raw)
                 part._sequence(body)
 
             return emit_trip
 
+        self._fork(body, parallel.trips, prepare)
+
+    def _side_by_side(self, wave: Wave) -> None:
+        branches = [(call,) for call in wave.calls]
+        trips = Trips(len(branches), wave.cycles)
+        self._fork(wave.calls, trips, lambda part: lambda number: part._switch(number, 0, branches))
+
+    def _fork(
+        self, operations: Sequence[Operation], trips: Trips, prepare: Callable[[_Function], Callable[[Value], None]]
+    ) -> None:
+        """`prepare` gets a function that sees the buffers of `operations`, and gives what emits one trip there."""
+        bases = (self._base(buffer)[0] for operation in walk(operations) for buffer in buffers_of(operation))
+        passed = {base: self.addresses[base] for base in bases if base in self.addresses}
+
+        def enter(builder: PointerBuilder) -> Callable[[Value], None]:
+            part = _Function(self.driver, builder)
+            part.addresses.update(zip(passed, builder.arguments[3:], strict=False))
+            return prepare(part)
+
         name = f"{MAIN}.{next(self.driver.part_numbers)}"
-        run_trips(self.builder, name, parallel.trips, [*self.builder.arguments[:3], *passed.values()], prepare)
+        run_trips(self.builder, name, trips, [*self.builder.arguments[:3], *passed.values()], enter)
 
     def _call(self, call: Call) -> None:
         arguments = [self._address(buffer) for buffer in call.arguments]
@@ -208,7 +228,7 @@ class _Function(Sequencer):
 
     def _condition(self, loop: Loop) -> Value:
         builder, evaluate = self.builder, super()._condition
-        if not self._may_fail([loop]):
+        if not self._may_fail(loop):
             return evaluate(loop)
         stop = [builder.constant(False, PRED)]
         (proceed,) = builder.branch(self._succeeded(), stop, lambda: [evaluate(loop)], lambda: stop)

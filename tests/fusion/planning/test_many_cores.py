@@ -11,6 +11,7 @@ from emitters.ir.target import Config
 from emitters.model.costs import cycles
 from emitters.model.threads import distribute
 from fusion.compiler import plan
+from fusion.planning.waves import Wave, in_waves
 from fusion.targets import resolve_target
 from hlo.read import read_module
 
@@ -79,3 +80,21 @@ def test_a_thread_is_added_only_if_it_saves_more_than_it_costs():
     config = Config(resolve_target("host"), threads=128)
     threads = [distribute(1024, each, False, config).threads for each in (12, 36, 150, 100_000)]
     assert threads == [2, 5, 21, 128]
+
+
+def test_independent_small_kernels_run_side_by_side(draw):
+    def function(*leaves):
+        first = [jax.lax.optimization_barrier(jnp.tanh(jnp.sin(leaf))) for leaf in leaves]
+        return [jnp.tanh(jnp.sin(a)) + b[0] for a, b in zip(first, first[1:] + first[:1], strict=True)]
+
+    leaves = [draw(1500 + 16 * n) for n in range(16)]
+    lowered = jax.jit(function).lower(*leaves)
+    planned = plan(read_module(lowered), fusion.Options(threads=4))
+    waves = [step.calls for step in in_waves(planned.program, planned.kernels, planned.config) if type(step) is Wave]
+    assert waves
+    for calls in waves:
+        made = {output for call in calls for output in call.plan.fusion.outputs}
+        assert not any(made.intersection(call.plan.fusion.inputs) for call in calls)
+    one, many = (fusion.compile(lowered, threads=threads) for threads in (1, 4))
+    expected = [result.tobytes() for result in one(*leaves)]
+    assert all([result.tobytes() for result in many(*leaves)] == expected for _ in range(50))
