@@ -125,6 +125,7 @@ _define(
     "scatter_dims_to_operand_dims index_vector_dim unique_indices body",
 )  # fmt: skip
 _define("sort", "hero", None, "dimension comparator")  # always stable
+_define("ranks", "hero", None, "dimension comparator first")  # the planner forms it: a sort's slice from `first` on
 _define("draw", "hero", 0)  # a u64 that differs each time it runs. It is an effect, so it is never shared or moved
 _define("csr_dot", "hero", 4, "", "if")  # (values, row offsets, columns, dense matrix)
 _define("top_k", "hero", 1, "k largest", "pif")  # along the last dimension; gives values and s32 indices

@@ -374,11 +374,11 @@ def _convolution(x: Instruction) -> Shape:
     return x.shape.with_dims(sizes[x["out_dims"].index(d)] for d in range(lhs.rank))
 
 
-@_rule("sort")
+@_rule("sort ranks")
 def _sort(x: Instruction) -> Sequence[Shape]:
     _axes("dimension", [x["dimension"]], len(_one_size("operands", x.operands)))
     _signature("comparator", x["comparator"], [each for each in _scalars(x.operands) for _ in "ab"], [Shape(PRED)])
-    return _of(x.operands)
+    return _of(x.operands) if x.opcode == "sort" else [Shape(operand.dtype, x.shapes[0].dims) for operand in x.operands]
 
 
 @_rule("attention attention_gradient")

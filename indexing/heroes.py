@@ -100,7 +100,7 @@ HERO_MAPS: dict[str, Callable[[Instruction], list[IndexingMap]]] = {
     "cumulative": _cumulative,
     "select_and_scatter": _select_and_scatter,
     "scatter": _scatter,
-    "sort": _along(lambda op: [op["dimension"]]),
+    **dict.fromkeys(("sort", "ranks"), _along(lambda op: [op["dimension"]])),
     "top_k": _along(lambda op: [-1]),
     "fft": _along(lambda op: range(-len(op["fft_length"]), 0)),
     "cholesky": _along(lambda op: (-2, -1)),

@@ -37,8 +37,8 @@ def updated_operands(op: Instruction) -> tuple[Instruction, ...]:
 
 
 def operand_use(op: Instruction, number: int) -> OperandUse:
-    if op.opcode in ("sort", *linalg.OPCODES) and not is_cheap(op.operands[number]):  # read again, or by elements
-        return OperandUse.STORED
+    if op.opcode in ("sort", "ranks", *linalg.OPCODES) and not is_cheap(op.operands[number]):
+        return OperandUse.STORED  # since it is read again, or by elements
     if op.opcode in _STORED_OPERANDS:
         return OperandUse.STORED
     if op.opcode == "attention_gradient":

@@ -1,18 +1,48 @@
-"""The top k of a few long rows in two levels, for threads. The result is exact, so the split may follow their count."""
+"""Rewrites for selections: a sort of which few ranks are read, and the top k of long rows in two levels, for threads.
+
+The results are exact, so a split may follow the count of threads.
+"""
 
 from __future__ import annotations
 
 import math
 
+from emitters.heroes.sort.keys import keys_of
 from emitters.ir.target import Config
 from hlo import ops
 from hlo.dtypes import S32
 from hlo.ir import Computation, Instruction
-from hlo.passes.rewrite import rewrite
+from hlo.passes.rewrite import rewrite, substituted
 from hlo.shape import Shape
 
 # Each part sorts its candidates a few times, however short it is. Estimates for when that is lost in its scan.
 _LEAST_PART, _PART_FOR_EACH_KEPT = 1 << 16, 1024
+
+
+def form_ranks(computation: Computation) -> Computation:
+    """A sort that only slices read, as for a median, gives just the ranks that they span."""
+    new: dict[Instruction, Instruction] = {}
+    for op in computation.instructions:
+        if op.opcode != "sort" or not op.shapes[0].size:
+            continue
+        values, axis = [op] if len(op.shapes) == 1 else computation.users[op], op["dimension"]
+        readers = [reader for value in values for reader in computation.users[value]]
+        if any(value in computation.roots for value in values) or {reader.opcode for reader in readers} != {"slice"}:
+            continue
+        first, stop = min(x["starts"][axis] for x in readers), max(x["limits"][axis] for x in readers)
+        if not 0 < stop - first < op.dims[axis] or not keys_of(op):
+            continue
+        shapes = [shape.with_dims((*op.dims[:axis], stop - first, *op.dims[axis + 1 :])) for shape in op.shapes]
+        ranks = ops.results(
+            Instruction("ranks", shapes, op.operands, {**op.attributes, "first": first}, op.name, op.source)
+        )
+        for reader in readers:
+            bounds = {
+                name: tuple(at - first * (d == axis) for d, at in enumerate(reader[name]))
+                for name in ("starts", "limits")
+            }
+            new[reader] = reader.replace([ranks[reader.operands[0].attributes.get("index", 0)]], **bounds)
+    return substituted(computation, new) if new else computation
 
 
 def split_long_selections(computation: Computation, config: Config) -> Computation:

@@ -30,7 +30,7 @@ def draw(dims, dtype, seed=0):
 
 SIDE_BY_SIDE, BITONIC = "sorting network with a row in each lane", "bitonic network"
 RADIX, CHUNKED_RADIX = "radix sort", "unpack a chunk"
-SELECTION, MERGE = "select the best few", "merge sort with the comparator itself"
+SELECTION, RANKS, MERGE = "select the best few", "select a run of ranks", "merge sort with the comparator itself"
 
 
 def method_of(plan):
@@ -113,7 +113,8 @@ def test_several_keys_carry_other_operands(length):
         ((3, 1001), 10, ml_dtypes.bfloat16, SELECTION),
         ((2, 3003), 50, np.float32, SELECTION),
         ((2, 777), 1, np.int64, SELECTION),
-        ((1, 9000), 4000, np.float32, RADIX),
+        ((2, 9000), 4000, np.float32, RANKS),
+        ((1, 9000), 8999, np.float32, RADIX),
     ],
 )
 def test_top_k_prefers_the_earlier_of_equals(dims, k, dtype, method):
@@ -125,6 +126,35 @@ def test_top_k_prefers_the_earlier_of_equals(dims, k, dtype, method):
     expected = order(~x if x.dtype.kind == "i" else -x)[:, :k]
     np.testing.assert_array_equal(positions, expected)
     assert_same_bits(values, np.take_along_axis(x, expected, 1))
+
+
+@pytest.mark.parametrize(
+    ("length", "first", "stop", "dtype", "method"),
+    [
+        (7, 3, 5, np.float32, SIDE_BY_SIDE),
+        (70, 33, 35, np.float32, BITONIC),
+        (9000, 3, 9, np.int32, SELECTION),
+        (5001, 2500, 2501, np.float64, RANKS),
+        (70_000, 69_000, 70_000, np.float32, RANKS),
+        (3000, 700, 800, np.int8, RANKS),
+    ],
+)
+def test_a_slice_of_a_sort_takes_only_its_ranks(length, first, stop, dtype, method):
+    x = draw((4, length), dtype)
+    x[1], x[2] = x[1, 0], np.where(np.arange(length) % 3, x[2, 0] * 0, x[2])  # all equal, and mostly one of the zeros
+    x[3] = x[3][order(x[3])][::-1]
+    positions = np.broadcast_to(np.arange(length, dtype=np.int32), x.shape)
+    (values, places), methods = run(lambda *xs: [y[:, first:stop] for y in lax.sort(xs, num_keys=1)], x, positions)
+    assert methods == {method}
+    np.testing.assert_array_equal(places, order(x)[:, first:stop])
+    assert_same_bits(values, np.take_along_axis(x, places, 1))
+
+
+def test_a_median_needs_no_full_sort():
+    x = np.random.default_rng(0).standard_normal((2, 4000)).astype(np.float32)
+    (median,), methods = run(lambda x: jnp.median(x, 1), x)
+    assert methods == {RANKS}
+    np.testing.assert_allclose(median, np.median(x, 1), 1e-6)
 
 
 def sort_by(compare, x):

@@ -81,12 +81,13 @@ def _halvings(*gaps: int) -> list[tuple[int, int]]:
 
 @dataclass(frozen=True)
 class Bitonic:
-    """A bitonic sort of `size` records, a power of two.
+    """A bitonic sort of `length` records, padded to `size`, a power of two.
 
     The high bits of a rank are its lane and the low bits its vector, so nearly every round compares whole vectors.
     """
 
     exchange: Exchange
+    length: int
     size: int
     lanes: int
 
@@ -94,7 +95,11 @@ class Bitonic:
     def of(records: Records, length: int, config: Config) -> Bitonic:
         size = max(_HELD, power_of_two_above(length))
         lanes = min(size // _HELD, *map(config.lanes, records.dtypes))
-        return Bitonic(Exchange.of(records, config), size, lanes)
+        return Bitonic(Exchange.of(records, config), length, size, lanes)
+
+    @property
+    def records(self) -> Records:
+        return self.exchange.records
 
     @property
     def vectors(self) -> int:
@@ -186,25 +191,22 @@ class Bitonic:
         for place, record in zip(places, held, strict=True):
             table.store(place, record)
 
-    def write(self, kernel: KernelBuilder, table: Table, row: Expr) -> None:
-        """The results of a row, from its sorted records."""
-        records = self.exchange.records
-        with kernel.loop(0, records.rows.kept) as step:
-            records.unpack(kernel, row, step, self.ranked(table, kernel.indices.value(step)))
+    def write(self, kernel: KernelBuilder, table: Table, row: Expr, first: int) -> None:
+        """The results of a row, from its sorted records of rank `first` on."""
+        with kernel.loop(0, self.records.rows.kept) as step:
+            self.records.unpack(kernel, row, step, self.ranked(table, kernel.indices.value(step + first)))
 
-
-def sort_row(network: Bitonic, kernel: KernelBuilder, table: Table, row: Expr) -> None:
-    records, builder, lanes = network.exchange.records, kernel.builder, network.lanes
-    length = records.rows.length
-    if length < network.size:
-        last = [
-            builder.constant((1 << bits) - 1, t, lanes) for bits, t in zip(records.bits, records.dtypes, strict=True)
-        ]
-        with builder.loop(length - length % lanes, network.size, lanes) as start:
-            table.store(start, last)
-    records.fill(kernel, table, row, length)
-    network.sort(builder, table)
-    network.write(kernel, table, row)
+    def finish(self, kernel: KernelBuilder, table: Table, row: Expr, first: int) -> None:
+        """Sort the records that are in the table, and write the results."""
+        builder, words = kernel.builder, zip(self.records.bits, self.records.dtypes, strict=True)
+        if self.length < self.size:
+            last = [builder.constant((1 << bits) - 1, dtype, self.lanes) for bits, dtype in words]
+            if rest := -self.length % self.lanes:
+                table.store(self.length, [word.shuffle(range(rest)) for word in last])
+            with builder.loop(self.length + rest, self.size, self.lanes) as start:
+                table.store(start, last)
+        self.sort(builder, table)
+        self.write(kernel, table, row, first)
 
 
 def sort_side_by_side(kernel: KernelBuilder, exchange: Exchange, table: Table, first_row: Expr, lanes: int) -> None:
@@ -215,7 +217,7 @@ def sort_side_by_side(kernel: KernelBuilder, exchange: Exchange, table: Table, f
         table.store(step * lanes, exchange.marked(records.pack(kernel, rows, position(kernel, step, length))))
     held = exchange.run([table.load(k * lanes, lanes) for k in range(length)], comparators(length))
     for k in range(records.rows.kept):
-        table.store(k * lanes, held[k])
+        table.store(k * lanes, held[records.rows.first + k])
     with builder.loop(0, records.rows.kept) as step:
         record = exchange.unmarked(table.load(step * lanes, lanes))
         records.unpack(kernel, rows, position(kernel, step, records.rows.kept), record)

@@ -39,13 +39,21 @@ class Digits(NamedTuple):
 
 @dataclass(frozen=True)
 class Radix:
+    """A sort of `length` records."""
+
     records: Records
+    length: int
+
+    @property
+    def size(self) -> int:
+        """Of its table, which holds them twice."""
+        return 2 * self.length
 
     @cached_property
     def digits(self) -> list[Digits]:
         """For each word that holds keys, the least significant first."""
         records, found = self.records, []
-        most = _WIDE_DIGIT if records.rows.length >= _LONG_ROW else _NARROW_DIGIT
+        most = _WIDE_DIGIT if self.length >= _LONG_ROW else _NARROW_DIGIT
         for word, low in {field.word: field.shift for field in records.fields[: len(records.keys)]}.items():
             bits = records.bits[word] - low
             count = -(-bits // most)
@@ -58,18 +66,17 @@ class Radix:
 
     @property
     def counter(self) -> DType:
-        return U32 if self.records.rows.length < 1 << 32 else U64
+        return U32 if self.length < 1 << 32 else U64
 
     @property
     def cycles(self) -> float:
-        one_pass = self.records.rows.length * (_COUNT_CYCLES + _MOVE_CYCLES) + 2 * self.buckets
+        one_pass = self.length * (_COUNT_CYCLES + _MOVE_CYCLES) + 2 * self.buckets
         return one_pass * sum(digits.count for digits in self.digits)
 
-    def sort_row(self, kernel: KernelBuilder, table: Table, row: Expr) -> None:
-        """`table` has room for two rows."""
-        builder, length = kernel.builder, self.records.rows.length
+    def finish(self, kernel: KernelBuilder, table: Table, row: Expr, first: int) -> None:
+        """Sort the records that are in the table, and write the results from rank `first` on."""
+        builder, length = kernel.builder, self.length
         counts = Memory.on_stack(builder, self.counter, self.buckets)
-        self.records.fill(kernel, table, row, length)
         side = [builder.index(0)]
         for digits in self.digits:
 
@@ -86,7 +93,7 @@ class Radix:
                 return builder.branch(all_equal, side, lambda: side, move)
 
             side = builder.fold(0, digits.count, 1, side, one_pass)
-        self._write(kernel, table.shifted(side[0]), row, constant(0), self.records.rows.kept)
+        self._write(kernel, table.shifted(side[0] + first), row, constant(0), self.records.rows.kept)
 
     def in_chunks(self, chunks: int, lanes: int) -> Schedule:
         """Several threads to a row. Each pass counts in one fork, and moves in the next."""
@@ -119,7 +126,8 @@ class Radix:
             _move(builder, source, *bounds(kernel, site), passes[side], offsets, target)
 
         def write(kernel: KernelBuilder, site: Site) -> None:
-            self._write(kernel, table(kernel, site, len(passes)), site(row), site(chunk) * (kept // lanes), kept)
+            ranked = table(kernel, site, len(passes)).shifted(rows.first)
+            self._write(kernel, ranked, site(row), site(chunk) * (kept // lanes), kept)
 
         step, rank = counter("position", span), counter("rank", kept)
         reads = rows.reads(row, chunk * span + step, below(chunk * span + step, length))

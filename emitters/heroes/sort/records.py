@@ -29,14 +29,14 @@ Record = list[Value]  # its words, the most significant first
 
 @dataclass(frozen=True)
 class Lines:
-    """`count` rows of `length` elements. The first `kept` of each, once sorted, go to the live `results`."""
+    """`count` rows of `length` elements. Once one is sorted, `kept` from rank `first` on go to the live `results`."""
 
     op: Instruction
     results: Mapping[int, Instruction]
 
     @property
     def axis(self) -> int:
-        return self.op["dimension"] if self.op.opcode == "sort" else self.op.shape.rank - 1
+        return self.op.shape.rank - 1 if self.op.opcode == "top_k" else self.op["dimension"]
 
     @property
     def length(self) -> int:
@@ -45,6 +45,14 @@ class Lines:
     @property
     def kept(self) -> int:
         return self.op.dims[self.axis]
+
+    @property
+    def first(self) -> int:
+        return self.op.attributes.get("first", 0)
+
+    @property
+    def needed(self) -> int:
+        return self.first + self.kept
 
     @property
     def count(self) -> int:

@@ -5,6 +5,8 @@ A row in ascending order makes every element a candidate, and still costs only o
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from mlir import ir
 
 from emitters.heroes.solo import position
@@ -18,18 +20,18 @@ from hlo.dtypes import PRED, U32
 from indexing.expr import Expr
 from indexing.rounding import power_of_two_above
 
-_STEP = 32  # elements that are scanned between two branches
+STEP = 32  # elements that are scanned between two branches
 
 
 def capacity(kept: int) -> int:
     """How many candidates are held, with the best `kept` so far among them."""
-    return power_of_two_above(max(2 * kept, kept + _STEP + _STEP // 2))
+    return power_of_two_above(max(2 * kept, kept + STEP + STEP // 2))
 
 
 def select_row(network: Bitonic, kernel: KernelBuilder, table: Table, row: Expr) -> None:
     records, builder = network.exchange.records, kernel.builder
     rows, (key,) = records.rows, records.keys
-    width = _STEP if kernel.config.lanes(U32) > 1 else 1
+    width = STEP if kernel.config.lanes(U32) > 1 else 1
     records.fill(kernel, table, row, network.size)
 
     def scan(start: Value, count: Value, bar: Value) -> list[Value]:
@@ -42,32 +44,42 @@ def select_row(network: Bitonic, kernel: KernelBuilder, table: Table, row: Expr)
             spilled = Memory.on_stack(builder, keys.dtype, width)
             spilled.store(0, keys)
 
-            def append(state: list[Value]) -> list[Value]:
-                found = builder.apply("math.cttz", state[0]).to(INDEX)
+            def append(found: Value, count: list[Value]) -> list[Value]:
                 fields = [spilled.load(found), first + found][: len(records.fields)]
-                table.store(network.place(state[1]), records.join(fields))
-                return [state[0] & state[0] - 1, state[1] + 1]
+                table.store(network.place(count[0]), records.join(fields))
+                return [count[0] + 1]
 
             overlap = (start - first).to(U32)
-            return builder.while_([_as_bits(hits) >> overlap << overlap, count], lambda s: s[0].ne(0), append)[1:]
+            return each_hit(as_bits(hits) >> overlap << overlap, [count], append)
 
         return [start + width, *builder.branch(hits.any(), [count], gather, lambda: [count])]
 
     def round_(state: list[Value]) -> list[Value]:
         network.sort(builder, table)
-        bar = records.field(network.ranked(table, builder.index(rows.kept - 1)), 0)
+        bar = records.field(network.ranked(table, builder.index(rows.needed - 1)), 0)
         start, count = builder.while_(
-            [state[0], builder.index(rows.kept)],
+            [state[0], builder.index(rows.needed)],
             lambda s: (s[0] < rows.length) & (s[1] <= network.size - width),
             lambda s: scan(s[0], s[1], bar),
         )
-        return [start, count > rows.kept]
+        return [start, count > rows.needed]
 
     builder.while_([builder.index(network.size), builder.constant(True, PRED)], lambda state: state[1], round_)
-    network.write(kernel, table, row)
+    network.write(kernel, table, row, rows.first)
 
 
-def _as_bits(mask: Value) -> Value:
+def each_hit(bits: Value, state: list[Value], step: Callable[[Value, list[Value]], list[Value]]) -> list[Value]:
+    """Fold over the numbers of the bits that are set, from the lowest."""
+    builder = bits.builder
+
+    def body(carried: list[Value]) -> list[Value]:
+        left, *state = carried
+        return [left & left - 1, *step(builder.apply("math.cttz", left).to(INDEX), state)]
+
+    return builder.while_([bits, *state], lambda carried: carried[0].ne(0), body)[1:]
+
+
+def as_bits(mask: Value) -> Value:
     """Bit k is lane k."""
     if mask.lanes == 1:
         return mask.to(U32)

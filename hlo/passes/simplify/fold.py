@@ -203,13 +203,12 @@ def _compute(op: Instruction, *arrays: np.ndarray) -> Any:
         case "bitcast_convert":
             return np.array(x).view(op.dtype.numpy)
         case "maximum" | "minimum":
-            first = (
-                (x > y) | ((x == y) & np.signbit(y)) if opcode == "maximum" else (x < y) | ((x == y) & np.signbit(x))
-            )
-            return np.where(first | np.isnan(x), x, y)
+            return _extreme(x, y, opcode == "maximum")
         case "next_after" if op.dtype in (F32, F64):
             return np.nextafter(x, y)
-        case "clamp" if not is_float:
+        case "clamp" if is_float:
+            return _extreme(_extreme(arrays[1], x, True), y, False)
+        case "clamp":
             return np.minimum(np.maximum(arrays[1], x), y)
         case "divide" if is_float:
             return x / y
@@ -228,6 +227,12 @@ def _compute(op: Instruction, *arrays: np.ndarray) -> Any:
                 shifted = np.where(count > last, np.zeros_like(value), shifted)
             return np.array(shifted).view(x.dtype)
     return None
+
+
+def _extreme(x: np.ndarray, y: np.ndarray, greatest: bool) -> np.ndarray:
+    """Of two floats. A NaN wins, and -0 is less than 0."""
+    first = (x > y) | ((x == y) & np.signbit(y)) if greatest else (x < y) | ((x == y) & np.signbit(x))
+    return np.where(first | np.isnan(x), x, y)
 
 
 def _convert(x: np.ndarray, source: DType, target: DType) -> Any:
