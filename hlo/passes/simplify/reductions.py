@@ -66,7 +66,7 @@ def _narrow_positions(op: Instruction, _: Graph) -> Outcome:
         own = step.operands[1:] if step.opcode == "select" else step.operands if step.opcode == "compare" else ()
         if not narrow.isdisjoint(step.operands) and not (own and narrow.issuperset(own)):
             return None
-        if step.opcode == "select" and own[0] in narrow:
+        if step.opcode == "select" and step.operands[1] in narrow:
             narrow.add(step)
         new[step] = step.replace([new[x] for x in step.operands], Shape(dtype) if step in narrow else None)
     if [root in narrow for root in body.roots] != [False, True]:
