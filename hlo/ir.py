@@ -132,6 +132,15 @@ def post_order(roots: Iterable[Instruction], stop: Container[Instruction] = ()) 
     return order
 
 
+def dependents(computation: Computation, sources: Iterable[Instruction]) -> set[Instruction]:
+    """`sources` and all the instructions that are computed from any of them."""
+    found = set(sources)
+    for instruction in computation.instructions:
+        if not found.isdisjoint(instruction.operands):
+            found.add(instruction)
+    return found
+
+
 def copied(roots: Sequence[Instruction], replacements: Mapping[Instruction, Instruction]) -> tuple[Instruction, ...]:
     """New instructions for `roots` and for all that they need, down to the keys of `replacements`."""
     new = dict(replacements)

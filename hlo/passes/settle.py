@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from hlo import ops
 from hlo.dtypes import PRED
-from hlo.ir import Computation, Instruction, copied
+from hlo.ir import Computation, Instruction, copied, dependents
 from hlo.passes.rewrite import everywhere, rewrite
 from hlo.passes.simplify import simplify
 from hlo.passes.simplify.bodies import commutative_opcode
@@ -83,6 +83,11 @@ def _settle(
         if candidate and (terms.implies(*terms.evaluate([init, first], outside)) or _starts_true(loop, predicate)):
             facts[plain[parameter]] = FALSE
             guards.append(root)
+    # A tile knows only its own part of a predicate, and nothing ties the parts of an invariant to those of its users.
+    changing = (p for p, root in zip(body.parameters, body.roots, strict=True) if p is not root)
+    varying = dependents(replace(body, roots=(*body.roots, before, after)), changing)
+    for term in (term for op, term in plain.items() if op not in varying):
+        facts.pop(term, None)
     settled: dict[Instruction, Term] = {}
     stays = all(term == FALSE for term in terms.evaluate([after, *guards], settled, facts))
     if not stays or any(len({*terms.evaluate([body.roots[n], body.parameters[n]], settled, facts)}) > 1 for n in used):
