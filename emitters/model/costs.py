@@ -14,6 +14,8 @@ from emitters.ir.target import Target
 from emitters.model.machines import machine_of
 from hlo.ir import Instruction
 
+_HERO_COST = 16  # instructions for each vector of a sort, a scan or a factorisation; an estimate
+
 
 class Phase(NamedTuple):
     """One statement or primitive over all its points: its cycles with everything in the L1 cache, and its bytes."""
@@ -22,12 +24,17 @@ class Phase(NamedTuple):
     traffic: float
 
 
+def touched(op: Instruction) -> Instruction:
+    """The value whose elements an op computes: an update in place touches only what it writes."""
+    return op.operands[1] if op.opcode == "dynamic_update_slice" else op.operands[-1] if op.opcode == "scatter" else op
+
+
 def op_cycles(op: Instruction, target: Target) -> float:
-    """For all of an elementwise op or a reduction, before it has a schedule."""
-    each: float = op_cost(op)
+    """For all of an op, before it has a schedule."""
+    each: float = _HERO_COST if op.kind == "hero" else op_cost(op) or op.opcode == "dynamic_slice"
     if op.kind == "reduction":  # the instructions for narrow operands, such as AMX's, may be many times as fast
         each = fold_length(op) * min(1, op.operands[0].dtype.bytes / 4) ** 4
-    return op.shape.size * each / target.lanes(op.dtype) / machine_of(target).issue_width
+    return touched(op).shape.size * each / target.lanes(op.dtype) / machine_of(target).issue_width
 
 
 def cycles(schedule: Schedule, target: Target) -> float:

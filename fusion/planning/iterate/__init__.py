@@ -6,7 +6,7 @@ with an attribute `form`, which says in words what became of it.
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable
 from dataclasses import replace
 
 from emitters.ir.target import Config, Variant
@@ -15,35 +15,43 @@ from fusion.planning.iterate.peeling import peel_first_trips, unroll_inner_loops
 from fusion.planning.iterate.regions import Region
 from fusion.planning.iterate.shrink import Tiling
 from fusion.planning.iterate.stacks import skip_dead_fills
+from fusion.planning.iterate.sums import defer_sums
+from fusion.planning.iterate.sweeps import with_sweep
 from fusion.planning.iterate.tiles import choose_tiling
+from fusion.planning.iterate.time_tiles import with_time_tiles
 from fusion.planning.iterate.trips import with_parallel_trips
 from hlo import ops
 from hlo.ir import Computation, Instruction, map_computations
 from hlo.passes.dce import eliminate_dead_code
-from hlo.passes.rewrite import rewrite
+from hlo.passes.rewrite import rewrite, substituted
 
 
 def form_loops(entry: Computation, config: Config) -> Computation:
     if config.variant == Variant.SCALAR:
         return entry
-    return skip_dead_fills(_Former(config).form(entry, parallel=True))
+    former = _Former(config)
+    entry = former.form(entry, parallel=True)
+    return skip_dead_fills(eliminate_dead_code(entry) if former.has_dead_carries else entry)
 
 
 class _Former:
     def __init__(self, config: Config) -> None:
         self.config = config
+        self.has_dead_carries = False
         self._choices: dict[Hashable, tuple[Split, Tiling] | str] = {}
 
     def form(self, outer: Computation, parallel: bool) -> Computation:
         """Outer loops go first. Without `parallel`, the computation already runs on one of several threads."""
         if not any(map(callees, outer.instructions)):
             return outer
+        if (deferred := rewrite(outer, self._defer_sums)) is not outer:
+            outer = eliminate_dead_code(deferred)
         outer = rewrite(outer, self._uncover)
         regions = self._regions(outer)
         replacements: dict[Instruction, Instruction] = {}
         for region in regions:
             replacements |= region.replacements(self.config, parallel)
-        outer = eliminate_dead_code(_substituted(outer, replacements)) if regions else outer
+        outer = eliminate_dead_code(substituted(outer, replacements)) if regions else outer
         return rewrite(outer, lambda op: self._descend(op, parallel))
 
     def _choose(self, loop: Instruction) -> tuple[Split, Tiling] | str:
@@ -64,6 +72,15 @@ class _Former:
             reason = reason or f"its {split.extent} elements are independent, but {tiling}"
         culprit = independence.culprit()
         return f"{_named(culprit)} couples its elements" if culprit else reason or "it carries no array to cut"
+
+    def _defer_sums(self, loop: Instruction) -> list[Instruction] | None:
+        """Reductions are deferred only if that frees the elements. Products gain in any case."""
+        if loop.opcode != "while" or "form" in loop.attributes or self.config.strict_ieee or opaque_op(loop):
+            return None
+        if not isinstance(self._choose(loop), str) or not (every := defer_sums(loop, reductions=True)):
+            return None
+        found = defer_sums(loop, reductions=False) if isinstance(self._choose(every[0]), str) else every
+        return found and found[1]
 
     def _uncover(self, loop: Instruction) -> list[Instruction] | None:
         if loop.opcode != "while" or "form" in loop.attributes:
@@ -112,9 +129,16 @@ class _Former:
         if parallel and not opaque_op(op) and (spread := with_parallel_trips(op, self.config)):
             form = f"its {spread['parallel'].total} trips are independent, and run in parallel"
             return ops.results(spread.replace(body=self.form(spread["body"], False), form=form))[1:]
-        reason = self._choose(op)
+        loop, reason = op, self._choose(op)
         form = f"its trips run in turn: {reason}" if isinstance(reason, str) else "it computes what all tiles share"
-        return op.replace(**map_computations(op.attributes, lambda inner: self.form(inner, parallel)), form=form)
+        if isinstance(reason, str) and not opaque_op(op):
+            if parallel and (found := with_time_tiles(op, self.config)):
+                loop, form = found
+            elif found := with_sweep(op, self.config, parallel):
+                loop, form = found[0], f"{form}, and {found[1]}"
+            self.has_dead_carries |= loop is not op
+        loop = loop.replace(**map_computations(loop.attributes, lambda inner: self.form(inner, parallel)), form=form)
+        return loop if loop.shapes == op.shapes else ops.results(loop)[: len(op.shapes)]
 
 
 def _named(op: Instruction) -> str:
@@ -125,21 +149,3 @@ def _outermost_first(split: Split) -> tuple[int, int]:
     """The axis that the most data has, and of those the one whose tiles are the most contiguous."""
     tiled = [(value, axis) for value, axis in split.axes.items() if axis is not None and value.kind == "elementwise"]
     return -sum(value.shape.size for value, _ in tiled), sum(axis for _, axis in tiled)
-
-
-def _substituted(outer: Computation, replacements: Mapping[Instruction, Instruction]) -> Computation:
-    """The new values may read old ones that are replaced in their turn."""
-    new: dict[Instruction, Instruction] = {}
-    stack = [*outer.roots, *outer.effects] if replacements else []
-    while stack:
-        op = stack[-1]
-        needs = (replacements[op],) if replacements.get(op, op) is not op else op.operands
-        if missing := [need for need in needs if need not in new]:
-            stack += missing
-            continue
-        values = tuple(new[need] for need in needs)
-        if op not in new:
-            new[op] = values[0] if needs is not op.operands else op if values == needs else op.replace(values)
-        stack.pop()
-    roots, effects = (tuple(new.get(op, op) for op in ops) for ops in (outer.roots, outer.effects))
-    return Computation(outer.name, outer.parameters, roots, effects) if new else outer

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from enum import Enum
 from typing import Any, TypeVar
 
+from hlo import ops
+from hlo.dtypes import F32, F64
 from hlo.ir import Instruction
 from hlo.shape import Shape
+from indexing.reads import range_sizes
 from indexing.separable import OperandAxes
 
 _T = TypeVar("_T")
@@ -71,6 +75,21 @@ def on_tile(
             operands = [*operands[:arrays], *minor(operands[arrays:], axis)]
     shapes = [tile_shape(shape, axis, tile, layouts[-1]) for shape in op.shapes]
     return op.replace(operands, shapes, **attributes)
+
+
+def as_sum(dot: Instruction) -> Instruction | None:
+    """A product as a reduction of a multiply, which works in any layout."""
+    if dot.dtype not in (F32, F64) or any(operand.dtype is not dot.dtype for operand in dot.operands):
+        return None
+    dims, factors, free = (*dot.dims, *range_sizes(dot)), [], itertools.count(len(dot["lhs_batch"]))
+    for side, operand in zip(("lhs", "rhs"), dot.operands, strict=True):
+        places = {d: n for n, d in enumerate(dot[f"{side}_batch"])}
+        places |= {d: dot.shape.rank + n for n, d in enumerate(dot[f"{side}_contracting"])}
+        targets = [places[d] if d in places else next(free) for d in range(operand.shape.rank)]
+        order = sorted(range(len(targets)), key=targets.__getitem__)
+        factors.append(ops.broadcast(ops.transpose(operand, order), dims, sorted(targets)))
+    terms, zero = ops.elementwise("multiply", *factors), ops.constant(0, dot.dtype)
+    return ops.reduce([terms], [zero], range(dot.shape.rank, len(dims)), ops.reducer("add", dot.dtype))[0]
 
 
 def _new_numbers(rank: int, axis: int | None) -> list[int]:

@@ -11,7 +11,7 @@ from fusion.planning.iterate.shrink import RegionFrame, Tiling, is_rebuilt
 from fusion.planning.iterate.stacks import allocate, is_overwritten, is_write_only
 from fusion.planning.iterate.tiles import MOST_PRIVATE_BYTES, most_fields
 from fusion.planning.iterate.trips import parallel_loop
-from fusion.planning.iterate.work import work
+from fusion.planning.iterate.work import cycles
 from hlo import ops
 from hlo.dtypes import S32
 from hlo.ir import Computation, Instruction
@@ -110,36 +110,36 @@ class Region:
         light = op.kind in ("elementwise", "movement", "reduction") or op.opcode in ("cumulative", "get_tuple_element")
         return light and op not in self.outer.effects
 
+    def outputs(self, served: Container[Instruction] = ()) -> dict[Instruction, int]:
+        """The tiled values that are used outside, by any but the ops that are `served` tile by tile."""
+        users, roots = self.outer.users, set(self.outer.roots)
+        return {
+            value: axis
+            for value, axis in self.axes.items()
+            if axis is not None and len(value.shapes) == 1
+            if value in roots or any(user not in self.axes and user not in served for user in users[value])
+        }
+
     def replacements(self, config: Config, parallel: bool) -> dict[Instruction, Instruction]:
         """For each tiled value that is used outside, the same from a loop over tiles.
 
         A value that has no axis is left to the loop as it was, of which dead code elimination keeps just that part.
         """
-        tiling, users, roots = self.tiling, self.outer.users, set(self.outer.roots)
+        tiling, outputs = self.tiling, self.outputs()
         if tiling.most_fields:
             tiling = replace(tiling, most_fields=most_fields([self.axes, *(s.axes for s in self.splits.values())]))
-        outputs = {
-            value: axis
-            for value, axis in self.axes.items()
-            if axis is not None and (len(value.shapes) == 1)
-            if value in roots or any(user not in self.axes for user in users[value])
-        }
         captured: list[Instruction] = []
         if tiling.count == 1:
             frame = RegionFrame(tiling, self.axes, self.splits, None, {}, captured)
             return {value: frame.get(value, axis) for value, axis in outputs.items()}
 
         counter = ops.parameter(0, Shape(S32), "tile")
-        start = ops.elementwise("multiply", counter, ops.constant(tiling.tile, S32))
-        ragged = tiling.extent % tiling.tile > 0
-        if ragged:  # the last tile starts early, and computes some elements again
-            start = ops.elementwise("minimum", start, ops.constant(tiling.extent - tiling.tile, S32))
         wholes = {value: ops.parameter(-1, value.shape, value.name) for value in outputs}
         direct = {value: found for value in outputs if (found := self._direct_stack(value))}
         through: dict[Instruction, dict[int, Instruction]] = {}
         for value, (loop, number) in direct.items():
             through.setdefault(loop, {})[number] = wholes[value]
-        frame = RegionFrame(tiling, self.axes, self.splits, start, through, captured)
+        frame = RegionFrame(tiling, self.axes, self.splits, tiling.start_of(counter), through, captured)
         written, inits = [], []
         for value, axis in outputs.items():
             if value in direct:
@@ -155,8 +155,8 @@ class Region:
         step = ops.elementwise("add", counter, ops.constant(1, S32))
         body = frame.close("tile", [counter, *wholes.values()], [step, *written], carried=True)
         first = next(iter(self.splits))
-        each = work(body.instructions) if parallel else 0
-        loop = parallel_loop(first, body, [*inits, *captured], tiling.count, each, ragged, config)
+        each = cycles(body.instructions, config.target) if parallel else 0
+        loop = parallel_loop(first, body, [*inits, *captured], tiling.count, each, tiling.is_ragged)
         return dict(zip(outputs, ops.results(loop)[1:], strict=False))
 
     def _direct_stack(self, value: Instruction) -> tuple[Instruction, int] | None:

@@ -18,7 +18,7 @@ from indexing.separable import separable_axes
 
 Form = Layout | Position  # an array, or one field
 _Want = tuple[Instruction, int | None, Form]  # a value, its axis in the tile or None for all of it, and a form
-_Building = Generator[_Want, Instruction, Instruction]
+Building = Generator[_Want, Instruction, Instruction]
 
 _LOOKUPS = ("dynamic_slice", "gather")
 _SMALL_CONSTANT = 128  # elements: each computation gets a copy, which its kernels embed
@@ -40,6 +40,16 @@ class Tiling:
     @property
     def count(self) -> int:
         return -(-self.extent // self.tile)
+
+    @property
+    def is_ragged(self) -> bool:
+        """Whether the last tile starts early, and so computes some elements again."""
+        return self.extent % self.tile > 0
+
+    def start_of(self, counter: Instruction) -> Instruction:
+        start = ops.elementwise("multiply", counter, ops.constant(self.tile, S32))
+        last = ops.constant(self.extent - self.tile, S32)
+        return ops.elementwise("minimum", start, last) if self.is_ragged else start
 
     def describe(self, loop: Instruction) -> str:
         tiles = f"{self.count} tiles of {self.tile} each run" if self.count > 1 else "one tile runs"
@@ -111,7 +121,7 @@ class Frame:
         built, want = self._built, self._normal(value, axis, form)
         if want in built:
             return built[want]
-        stack: list[tuple[_Want, _Building]] = [(want, self._build(*want))]
+        stack: list[tuple[_Want, Building]] = [(want, self._build(*want))]
         answer: Instruction | None = None
         while stack:
             key, building = stack[-1]
@@ -129,7 +139,7 @@ class Frame:
     def _normal(self, value: Instruction, axis: int | None, form: Form) -> _Want:
         return value, axis, Layout.ROWS if axis is None and (form is Layout.LANES or not value.dims) else form
 
-    def _build(self, op: Instruction, axis: int | None, form: Form) -> _Building:
+    def _build(self, op: Instruction, axis: int | None, form: Form) -> Building:
         tiling = self.tiling
         if self.is_outside(op) and (found := self._outside(op, axis, form)):
             return found
@@ -184,7 +194,7 @@ class Frame:
         source = op.operands[0] if op.opcode == "get_tuple_element" else op
         return self.is_outside(op) or op.opcode in ("constant", "iota") or axis not in separable_axes(source)
 
-    def _compute(self, op: Instruction, axis: int, form: Form) -> _Building:
+    def _compute(self, op: Instruction, axis: int, form: Form) -> Building:
         tiling = self.tiling
         if self._is_sliced(op, axis):
             return (yield from self._sliced(op, axis))
@@ -197,7 +207,7 @@ class Frame:
             return op.replace([source], source.shapes[op["index"]])
         return (yield from self._array(op, axis, form))
 
-    def _array(self, op: Instruction, axis: int, layout: Layout) -> _Building:
+    def _array(self, op: Instruction, axis: int, layout: Layout) -> Building:
         if (op, axis, layout) not in self._built:
             axes = separable_axes(op)[axis]
             layouts, operands = operand_layouts(op, axes, layout, bool(self.tiling.most_fields)), []
@@ -206,7 +216,7 @@ class Frame:
             self._built[op, axis, layout] = on_tile(op, operands, axis, axes, self.tiling.tile, [*layouts, layout])
         return self._built[op, axis, layout]
 
-    def _sliced(self, op: Instruction, axis: int) -> _Building:
+    def _sliced(self, op: Instruction, axis: int) -> Building:
         tiling = self.tiling
         shape = tile_shape(op.shape, axis, tiling.tile, Layout.ROWS)
         if tiling.count == 1:
@@ -220,7 +230,7 @@ class Frame:
     def starts(self, op: Instruction, axis: int) -> list[Instruction]:
         return [self.start() if d == axis else ops.constant(0, S32) for d in range(op.shape.rank)]
 
-    def _whole(self, op: Instruction, form: Form) -> _Building:
+    def _whole(self, op: Instruction, form: Form) -> Building:
         if not isinstance(form, Layout):
             if op.opcode == "constant":
                 return ops.constant(op["value"].array[form])
@@ -236,7 +246,7 @@ class Frame:
             operands.append((yield operand, None, Layout.ROWS))
         return op.replace(operands)
 
-    def _any(self, op: Instruction) -> _Building:
+    def _any(self, op: Instruction) -> Building:
         source = op.operands[0]
         axis = self.axes[source]
         array = yield source, axis, self.tiling.layout

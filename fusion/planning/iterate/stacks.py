@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
 from hlo import ops
@@ -68,6 +70,19 @@ def is_overwritten(loop: Instruction, number: int) -> bool:
 
 def allocate(like: Instruction) -> Instruction:
     return Instruction("allocate", like.shape, name=like.name, source=like.source)
+
+
+def with_invariants(loop: Instruction, body: Computation, added: Mapping[Instruction, Instruction]) -> Instruction:
+    """The loop with a new body, which also reads the parameters that are the keys of `added`."""
+    for number, parameter in enumerate(added, len(body.parameters)):
+        parameter.attributes = {"number": number}
+    condition, operands = loop["condition"], [*loop.operands, *added.values()]
+    return loop.replace(
+        operands,
+        [operand.shape for operand in operands],
+        body=Computation(body.name, (*body.parameters, *added), (*body.roots, *added)),
+        condition=replace(condition, parameters=(*condition.parameters, *(carry.replace() for carry in added))),
+    )
 
 
 def skip_dead_fills(computation: Computation) -> Computation:

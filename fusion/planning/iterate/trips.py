@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from emitters.ir.target import Config
+from emitters.model.costs import touched
+from emitters.model.machines import machine_of
 from fusion.planning.iterate.independence import changing_carries, nested_instructions
 from fusion.planning.iterate.stacks import counters, rows_written
-from fusion.planning.iterate.work import OPERATIONS_PER_VECTOR_CYCLE, touched, work
+from fusion.planning.iterate.work import cycles, has_use_for_threads
 from fusion.planning.steps import Trips
 from hlo import ops
 from hlo.dtypes import S32
@@ -16,9 +18,6 @@ from hlo.shape import Shape
 
 _LEAST_TRIPS = 4
 _ENOUGH_TRIPS = 32  # for the threads of a large machine
-_SERIAL_TRIP_WORK = 400_000  # up to which the kernels of one trip have little use for threads
-_LEAST_WORK = 200_000  # in all the trips: some microseconds
-_SCALAR_LANES = 4  # a value with fewer elements takes as long as a whole vector
 _LARGEST_VALUE = 1 << 20  # bytes. A loop on larger ones may be there to save memory, and its kernels fill the threads
 
 
@@ -27,17 +26,15 @@ def parallel_loop(
     body: Computation,
     operands: Sequence[Instruction],
     count: int,
-    work_of_trip: float,
+    cycles_of_trip: float,
     overlap: bool,
-    config: Config,
 ) -> Instruction:
-    """A counted loop of `body`, whose first parameter is the trip. With no work given, it is an ordinary one."""
+    """A counted loop of `body`, whose first parameter is the trip. With no cycles given, it is an ordinary one."""
     shapes = [parameter.shape for parameter in body.parameters]
     condition = ops.computation("trips", shapes, lambda trip, *_: ops.compare("LT", trip, ops.constant(count, S32)))
     attributes: dict[str, object] = {"condition": condition, "body": body, "form": ""}
-    if work_of_trip:
-        cycles = work_of_trip * 4 / config.target.vector_bytes / OPERATIONS_PER_VECTOR_CYCLE
-        attributes["parallel"] = Trips(count, max(1, int(cycles)), overlap)
+    if cycles_of_trip:
+        attributes["parallel"] = Trips(count, max(1, int(cycles_of_trip)), overlap)
     return Instruction("while", shapes, [ops.constant(0, S32), *operands], attributes, like.name, like.source)
 
 
@@ -50,9 +47,8 @@ def with_parallel_trips(loop: Instruction, config: Config) -> Instruction | None
     if not stacks or not all(rows_written(loop, n) for n in stacks):
         return None
     computed = [op for op in nested_instructions(loop) if op.kind not in ("source", "control")]
-    lanes = config.target.vector_bytes // 4
-    each = work(body.instructions) + lanes * sum(touched(op).shape.size < _SCALAR_LANES for op in computed)
-    if each * trips < _LEAST_WORK or (trips < _ENOUGH_TRIPS and each > _SERIAL_TRIP_WORK):
+    target, each = config.target, cycles(body.instructions, config.target)
+    if each * trips < machine_of(target).thread_cycles or (trips < _ENOUGH_TRIPS and has_use_for_threads(each, target)):
         return None
     if any(touched(op).shape.bytes > _LARGEST_VALUE for op in computed if op.kind != "movement"):
         return None
@@ -70,4 +66,4 @@ def with_parallel_trips(loop: Instruction, config: Config) -> Instruction | None
         for old, operand in zip(body.parameters, loop.operands, strict=True)
     ]
     inner = Computation(body.name, (trip, *parameters), (following, *roots))
-    return parallel_loop(loop, inner, operands, trips, each, False, config)
+    return parallel_loop(loop, inner, operands, trips, each, False)

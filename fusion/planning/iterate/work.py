@@ -1,40 +1,32 @@
-"""Rough counts of work, in operations on one f32 element, by which loops are given their form."""
+"""How often the ops of a loop run, and what the cost model makes of that."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable, Iterator
 
+from emitters.ir.target import Target
+from emitters.model.costs import op_cycles, touched
+from emitters.model.machines import machine_of
 from fusion.planning.iterate.independence import callees
-from fusion.planning.iterate.stacks import counters
 from hlo.ir import Instruction
-from hlo.opcodes import OPCODES
-from indexing.reads import range_sizes
+from hlo.passes.simplify.induction import constant_trips
 
 _UNKNOWN_TRIPS = 10
-_HERO_COST = 16  # for each element of a sort, a scan or a factorisation
-_PRODUCT_SPEEDUP = 2  # a multiply-add of a product costs this much less than other ops
-OPERATIONS_PER_VECTOR_CYCLE = 2
 
 
 def trips_of(loop: Instruction) -> int:
-    trips = counters(loop)[0]
+    trips = constant_trips(loop)
     return _UNKNOWN_TRIPS if trips is None else trips
 
 
-def touched(op: Instruction) -> Instruction:
-    """The value whose elements an op computes: an update in place touches only what it writes."""
-    return op.operands[1] if op.opcode == "dynamic_update_slice" else op.operands[-1] if op.opcode == "scatter" else op
+def own_cycles(op: Instruction, target: Target) -> float:
+    """Without those of the computations that it calls."""
+    return 0 if op.kind == "control" else op_cycles(op, target)
 
 
-def own_work(op: Instruction) -> float:
-    if op.kind == "control" or op.opcode in ("parameter", "constant"):
-        return 0
-    shape = touched(op).shape
-    each: float = _HERO_COST if op.kind == "hero" else OPCODES[op.opcode].cost or (op.opcode == "dynamic_slice")
-    if op.kind == "reduction":
-        each = math.prod(range_sizes(op)) / (_PRODUCT_SPEEDUP if op.opcode in ("dot", "convolution") else 1)
-    return shape.size * each * (2 if shape.dtype.bytes > 4 else 1)
+def has_use_for_threads(cycles_of_trip: float, target: Target) -> bool:
+    """Whether the kernels of one trip may be long enough to fork for themselves."""
+    return cycles_of_trip > 2 * machine_of(target).thread_cycles
 
 
 def repeated(instructions: Iterable[Instruction]) -> Iterator[tuple[Instruction, float]]:
@@ -48,5 +40,10 @@ def repeated(instructions: Iterable[Instruction]) -> Iterator[tuple[Instruction,
             pending += [(each, times) for computation in inner for each in computation.instructions]
 
 
-def work(instructions: Iterable[Instruction]) -> float:
-    return sum(own_work(op) * times for op, times in repeated(instructions))
+def cycles(instructions: Iterable[Instruction], target: Target) -> float:
+    """An op on less than a vector takes as long as one on a whole vector."""
+    return sum(
+        own * times * max(1, target.lanes(op.dtype) / touched(op).shape.size)
+        for op, times in repeated(instructions)
+        if (own := own_cycles(op, target))
+    )
