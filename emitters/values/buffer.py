@@ -12,7 +12,7 @@ from emitters.values import shuffles
 from emitters.values.builder import Value
 from emitters.values.builder.memory import Memory
 from emitters.values.indices import Indices, lane, lanes_of, split_by_lane, static_values
-from hlo.dtypes import DType
+from hlo.dtypes import S32, U32, U64, DType
 from hlo.shape import Shape
 from indexing.expr import Constraint, Expr, Index
 from indexing.reads import offset_in
@@ -25,6 +25,13 @@ _SMALL_BUFFER = 64
 _MOST_INTERLEAVED = 288
 # Where the target has no masked load, LLVM branches for each lane, and its time grows with their square.
 _MOST_BRANCHED = 16
+# From this size a table's lookups are tested for locality. On a Zen 5, `jnp.interp` of sorted points took half the time.
+_LEAST_TABLE = 256
+_PERMUTES = {  # by the bytes of an element and the lanes
+    (4, 8): ("avx2", "llvm.x86.avx2.permd"),
+    (4, 16): ("avx512f", "llvm.x86.avx512.permvar.si.512"),
+    (8, 8): ("avx512f", "llvm.x86.avx512.permvar.di.512"),
+}
 # Records of up to this many elements are read 16 bytes at a time.
 _LONGEST_RECORD = 32
 
@@ -74,6 +81,8 @@ class Buffer:
         if varying.terms:
             if offset.low < 0 or offset.high >= size:
                 return self._gather(0, self.indices.value(offset).max(0).min(size - 1))
+            if not base.terms and len(static) == 1 and [factor for _, factor in varying.terms] == [1]:
+                return self._look_up(self.indices.value(offset))
             return self._gather(self.indices.value(base), self.indices.value(offset - base))
         return self._run(base + int(static[0]), 1) if len(static) == 1 else self._pattern(base, static, wanted)
 
@@ -107,6 +116,22 @@ class Buffer:
         if offsets.lanes == 1:
             return self.memory.load(self.memory.builder.index(offsets) + base)
         return self.memory.gather(base, offsets)
+
+    def _look_up(self, offsets: Value) -> Value:
+        """Sorted queries mostly fall into one register's run of a table, which a load and a permute then serve."""
+        memory, builder, lanes = self.memory, self.memory.builder, offsets.lanes
+        feature, permute = _PERMUTES.get((memory.dtype.bytes, lanes), ("", ""))
+        if feature not in builder.target.features or not _LEAST_TABLE <= memory.size < 1 << 31:
+            return self._gather(0, offsets)
+        start, bits = offsets.lane(0).min(memory.size - lanes), U32 if memory.dtype.bytes == 4 else U64
+        within = (offsets - start).to(S32).to(bits)
+
+        def permuted() -> list[Value]:
+            run = memory.load(start, lanes).bitcast(bits)
+            return [builder.intrinsic(permute, [run.raw, within.raw], bits, lanes).bitcast(memory.dtype)]
+
+        like = [builder.constant(0, memory.dtype, lanes)]
+        return builder.branch((within >= lanes).any(), like, lambda: [self._gather(0, offsets)], permuted)[0]
 
     def _store_runs(self, base: Expr, parts: Sequence[tuple[list[int], Value]]) -> None:
         source = {offset: number for number, offset in enumerate(o for offsets, _ in parts for o in offsets)}

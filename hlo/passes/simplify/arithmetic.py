@@ -7,6 +7,7 @@ import math
 from hlo import ops
 from hlo.dtypes import BF16, F16, F32, F64, PRED
 from hlo.ir import Instruction
+from hlo.opcodes import OPCODES
 from hlo.passes.simplify.graph import COMMUTATIVE, Graph, Outcome, RuleTable
 
 MIRRORED = {"EQ": "EQ", "NE": "NE", "LT": "GT", "GT": "LT", "LE": "GE", "GE": "LE"}
@@ -137,6 +138,24 @@ def _select(op: Instruction, graph: Graph) -> Outcome:
     return None
 
 
+def _select_last(op: Instruction, _: Graph) -> Outcome:
+    """An op on a choice between scalars is done on both scalars, if that saves work for each element."""
+    choices = {x for x in op.operands if not _is_splat(x)}
+    if op.opcode == "select" or not choices or (len(choices) == 1 and OPCODES[op.opcode].cost < OPCODES["divide"].cost):
+        return None
+    if not all(x.opcode == "select" and all(map(_is_splat, x.operands[1:])) for x in choices):
+        return None
+    predicate, *others = {x.operands[0] for x in choices}
+    if others:
+        return None
+    sides = (op.replace(x.operands[side] if x in choices else x for x in op.operands) for side in (1, 2))
+    return ops.elementwise("select", predicate, *sides)
+
+
+def _is_splat(value: Instruction) -> bool:
+    return value.opcode == "broadcast" and not value["dimensions"]
+
+
 def _is_exact(convert: Instruction, graph: Graph) -> bool:
     source, target = convert.operands[0].dtype, convert.dtype
     if source.is_float:
@@ -184,6 +203,7 @@ RULES: RuleTable = [
     ("clamp", _clamp),
     ("compare", _compare),
     ("select", _select),
+    ("elementwise", _select_last),
     ("convert", _convert),
     ("bitcast_convert", _bitcast_convert),
 ]
