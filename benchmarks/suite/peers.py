@@ -18,9 +18,10 @@ import numpy as np
 
 from suite.case import Case
 from suite.kernels import KERNELS
+from suite.loops import LOOPS
 from suite.programs import PROGRAMS
 
-CASES = {case.name: case for case in (*KERNELS, *PROGRAMS)}
+CASES = {case.name: case for case in (*KERNELS, *PROGRAMS, *LOOPS)}
 OURS, BASELINE = "fusion", "xla"
 _ANSWER_SECONDS, _EXIT_SECONDS = 300, 5
 

@@ -25,7 +25,7 @@ _SMALL_BUFFER = 64
 _MOST_INTERLEAVED = 288
 # Where the target has no masked load, LLVM branches for each lane, and its time grows with their square.
 _MOST_BRANCHED = 16
-# From this size a table's lookups are tested for locality. On a Zen 5, `jnp.interp` of sorted points took half the time.
+# From this size a table's lookups are tested for locality, which halved the time of a sorted `jnp.interp` on a Zen 5.
 _LEAST_TABLE = 256
 _PERMUTES = {  # by the bytes of an element and the lanes
     (4, 8): ("avx2", "llvm.x86.avx2.permd"),

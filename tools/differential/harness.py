@@ -159,6 +159,8 @@ def check(results: Sequence[Instruction], setup: Setup, model: Model | None = No
 
 def _loop_forms(executable: Executable) -> list[str]:
     kinds = {
+        "tiled in time": "time tiles",
+        "one sweep": "sweeps",
         "until their own": "tiles that stop",
         "all trips": "tiles",
         "in parallel": "parallel trips",

@@ -98,8 +98,8 @@ def with_time_tiles(loop: Instruction, config: Config) -> tuple[Instruction, str
     steps, axes = choice
     if not (small := shrink_body(loop, [a.stencil for a in axes], [a.extent - a.window for a in axes])):
         return None
-    window = "x".join(str(a.window) for a in axes)
-    form = f"it is a stencil, tiled in time: {math.prod(a.count for a in axes)} windows of {window} each make {steps} trips"
+    window, count = "x".join(str(a.window) for a in axes), math.prod(a.count for a in axes)
+    form = f"it is a stencil, tiled in time: {count} windows of {window} each make {steps} trips"
     return _Tiler(loop, grids, axes, steps, *small).tiled(config.target), form
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from hlo import dtypes
 from hlo.ir import Instruction, post_order
-from tools.differential.generate import algebra, arithmetic, control, expanded, folds, loops, movement
+from tools.differential.generate import algebra, arithmetic, control, coupled, expanded, folds, loops, movement
 from tools.differential.generate.draw import Draw, Step
 from tools.differential.model import Model
 
@@ -31,7 +31,7 @@ _HEROES: list[Step] = [
 ]  # fmt: skip
 _CONTROL: list[Step] = [
     *[control.loop, control.fusion, loops.ensemble] * 3, *[control.case, control.particles] * 2, control.barrier,
-    loops.mapped,
+    loops.mapped, coupled.grid, coupled.table, coupled.accumulated,
 ]  # fmt: skip
 _EXPANDED: list[Step] = [expanded.map_, expanded.batch_norm, expanded.random_bits, expanded.quantised]
 _FAMILIES = [_ARITHMETIC, _ARITHMETIC, _MOVEMENT, _MOVEMENT, _INDEXED, _FOLDS, _FOLDS, _HEROES, _CONTROL, _EXPANDED]

@@ -122,7 +122,7 @@ def _fold_all(opcode: str, predicate: Instruction) -> Instruction:
     return ops.reduce([predicate], [init], range(predicate.shape.rank), ops.reducer(opcode, PRED))[0]
 
 
-def _plus(value: Instruction, amount: int) -> Instruction:
+def plus(value: Instruction, amount: int) -> Instruction:
     return ops.elementwise("add", value, ops.full(value.shape, amount))
 
 
@@ -131,7 +131,7 @@ def _row(draw: Draw, trip: Instruction, rows: int, rank: int) -> Values:
     backwards = ops.elementwise("subtract", ops.constant(rows - 1, S32), trip)
     halved = ops.elementwise("divide", trip, ops.constant(2, S32))
     return [
-        draw.choice((trip, trip, trip, trip, backwards, backwards, _plus(trip, 1), halved)),
+        draw.choice((trip, trip, trip, trip, backwards, backwards, plus(trip, 1), halved)),
         *[ops.constant(0, S32)] * rank,
     ]
 
@@ -149,7 +149,7 @@ def _stacked(draw: Draw, trip: Instruction, stack: Instruction, row: Instruction
     return Instruction("dynamic_update_slice", stack.shape, operands)
 
 
-def _while(inits: Values, carries: Values, results: Values, test: Instruction) -> Values:
+def closed_while(inits: Values, carries: Values, results: Values, test: Instruction) -> Values:
     outer = control.captured([*results, test])
     attributes: dict[str, Computation] = {
         "condition": control.closed(carries + outer, [test]),
@@ -208,7 +208,7 @@ def _ensemble(elements: _Elements, x: Instruction) -> Values:
     test = (
         bounded if ending == "count" else ops.elementwise("and", test, bounded) if ending in ("limit", "flag") else test
     )
-    new = [_plus(left, -1), *new]
+    new = [plus(left, -1), *new]
     for n, carry in enumerate([left, *carries[4:]]) if ending != "count" else ():
         if ending != "restless" or not n or draw.chance(0.3):  # a restless loop goes on changing finished elements
             new[n] = ops.elementwise("select", elements.spread(guard, carry), new[n], carry)
@@ -216,7 +216,7 @@ def _ensemble(elements: _Elements, x: Instruction) -> Values:
         ops.elementwise("and", flag, unfinished(new[0])),
         ops.elementwise("and", first, ops.compare("EQ", left, ops.full(vector, 2))),
     ]
-    results = _while(inits, carries, [_plus(trip, 1), new[0], *flags, *new[1:]], test)
+    results = closed_while(inits, carries, [plus(trip, 1), new[0], *flags, *new[1:]], test)
     return [*(results[n] for n in draw.subset(4, 0.08)), *reversed(results[4:])]
 
 
@@ -232,7 +232,7 @@ def mapped(draw: Draw, x: Instruction) -> Sequence[Instruction] | None:
     """As `lax.map` does, but that a trip may read a carry, or write a row that another does."""
     if draw.depth or not x.shape.size or x.shape.size > 4000:
         return None
-    trips = draw.choice((4, 7, 18, 19))
+    trips = draw.choice((4, 18, 19, 33))
     stack = draw.like(x.shape.with_dims((trips + draw.choice((0, 0, 1)), *x.dims)))
     inits = [ops.constant(0, S32), stack, x]
 
@@ -240,14 +240,15 @@ def mapped(draw: Draw, x: Instruction) -> Sequence[Instruction] | None:
         trip, stack, state = carries
         draw.pool[:] = [trip, state, _scanned(draw, trip, trips, x.shape)]
         draw.grow(draw.randint(1, 3))
-        row = ops.elementwise(
-            "power" if x.dtype is S32 else "maximum" if not x.dtype.is_complex else "add",
-            draw.like(x.shape),
-            draw.pool[2],
-        )
-        row = row if draw.known(row) else draw.pool[2]
-        return [_plus(trip, 1), _stacked(draw, trip, stack, row), row if draw.chance(0.15) else state]
+        row = draw.like(x.shape)
+        if x.shape.size * trips < 20_000:  # enough work for threads
+            wide = ops.broadcast(ops.convert(row, S32), (*x.dims, 64), range(x.shape.rank))
+            wide = ops.elementwise("remainder", ops.iota(wide.shape, x.shape.rank), wide)
+            total = ops.reduce([wide], [ops.constant(0, S32)], [x.shape.rank], ops.reducer("add", S32))[0]
+            row = new if draw.known(new := ops.convert(total, x.dtype)) else row
+        row = new if draw.known(new := arithmetic.mix(draw, row, draw.pool[2])) else draw.pool[2]
+        return [plus(trip, 1), _stacked(draw, trip, stack, row), row if draw.chance(0.15) else state]
 
     carries, results = control.inside(draw, inits, finish)
-    outputs = _while(inits, carries, results, ops.compare("LT", carries[0], ops.constant(trips, S32)))
+    outputs = closed_while(inits, carries, results, ops.compare("LT", carries[0], ops.constant(trips, S32)))
     return [*(outputs[n] for n in draw.subset(3, 0.15)), outputs[1]]
