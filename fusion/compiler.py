@@ -13,7 +13,6 @@ from fusion.backends import backend_for
 from fusion.cache import cached
 from fusion.options import Options
 from fusion.planning.counts import program_work
-from fusion.planning.loop_forms import loop_forms
 from fusion.planning.planned import Planned
 from fusion.planning.planner import plan_module
 from fusion.runtime.artifact import Artifact
@@ -120,10 +119,9 @@ def load(planned: Planned, options: Options) -> Executable:
 
 
 def build(planned: Planned, options: Options, stopwatch: Stopwatch | None = None) -> Artifact:
-    artifact = backend_for(planned.config).generate(planned, options, stopwatch or Stopwatch())
-    return replace(
-        artifact, loops=tuple(loop_forms(planned.block)), work=program_work(planned.program, planned.kernels)
-    )
+    backend = backend_for(planned.config)
+    artifact = backend.generate(planned, options, stopwatch or Stopwatch())
+    return replace(artifact, loops=backend.loops(planned), work=program_work(planned.program, planned.kernels))
 
 
 def _log(artifact: Artifact, stopwatch: Stopwatch) -> None:

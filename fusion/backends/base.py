@@ -9,9 +9,10 @@ from typing import Any
 from fusion.options import Options
 from fusion.planning.backend import PlanningBackend
 from fusion.planning.kernels import SharedKernel
+from fusion.planning.loop_forms import loop_forms
 from fusion.planning.planned import Planned
 from fusion.runtime.arrays import argument_shape
-from fusion.runtime.artifact import Artifact
+from fusion.runtime.artifact import Artifact, LoopSummary
 from fusion.runtime.executable import Executable
 from fusion.stopwatch import Stopwatch
 from hlo.shape import Shape
@@ -38,6 +39,10 @@ class CompilingBackend(PlanningBackend):
     @abstractmethod
     def predicted_seconds(self, kernel: SharedKernel) -> float:
         """Of one call. It serves to rank kernels: no clock or bandwidth is measured for it."""
+
+    def loops(self, planned: Planned) -> tuple[LoopSummary, ...]:
+        """The form that each loop took."""
+        return tuple(loop_forms(planned.block, {}))
 
     def notes(self, planned: Planned) -> Mapping[str, Mapping[str, Any]]:
         """Further entries for the report on each kernel, by its symbol."""

@@ -10,7 +10,6 @@ from emitters.ir.target import Config
 from fusion.backends import backend_for
 from fusion.planning.counts import kernel_cost
 from fusion.planning.kernels import SharedKernel
-from fusion.planning.loop_forms import loop_forms
 from fusion.planning.origins import Origin, origins, working_ops
 from fusion.planning.planned import Planned
 from hlo.errors import UnsupportedError
@@ -48,7 +47,7 @@ def module_report(planned: Planned, kernels: Sequence[SharedKernel], detailed: b
             {"name": site.name, "target": site["target"], "reason": site_refusal(site), **_launch(origin)}
             for site, origin in sites
         ],
-        "loops": [loop._asdict() for loop in loop_forms(planned.block)],
+        "loops": [loop._asdict() for loop in backend_for(config).loops(planned)],
         "kernels": reports,
     }
 

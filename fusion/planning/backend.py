@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import ClassVar
+from dataclasses import replace
+from typing import ClassVar, Self
 
 from mlir import ir
 
 from emitters.ir.backend import Backend
-from hlo.ir import Computation
+from emitters.ir.target import Tuning, Variant
+from hlo.ir import Computation, Instruction
 
 
 class PlanningBackend(Backend):
@@ -26,6 +28,13 @@ class PlanningBackend(Backend):
     @abstractmethod
     def form_loops(self, entry: Computation) -> Computation:
         """Rewrite the loops, at any depth, into the forms that this kind of machine runs best."""
+
+    def inside(self, op: Instruction) -> Self:
+        """The backend that plans the computations of a `while` or a `case`."""
+        if "parallel" in op.attributes:  # each thread runs whole trips
+            alone = self.tuned(Tuning(min(self.config.variant, Variant.VECTOR)))
+            return replace(alone, config=replace(alone.config, threads=1))
+        return replace(self, repeats=op.attributes.get("repeats", self.repeats))
 
     def prepare_formed(self, body: Computation) -> Computation:
         """The same for a fusion that arrives formed, which is kept as it is if it can be."""

@@ -221,7 +221,8 @@ def _loop(scope: Scope, step: Control, carries: list[Buffer], registers: bool) -
         scope.define(step.results[number], home)
     restored = frozenset(home for number, home in homes.items() if step.results[number] is not None) & set(rotating)
     trips = constant_trips(step.instruction)
-    return Loop(tuple(condition.operations), predicate, tuple(body.operations), cycles, restored, trips)
+    parts = tuple(condition.operations), predicate, tuple(body.operations)
+    return Loop(*parts, cycles, restored, trips, instruction=step.instruction)
 
 
 def _case(scope: Scope, step: Control, operands: list[Buffer]) -> None:

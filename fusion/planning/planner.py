@@ -11,7 +11,6 @@ from emitters.heroes import dynamic_update_slice
 from emitters.ir.fusion import Fusion, Stage
 from emitters.ir.hero import find_hero
 from emitters.ir.plan import KernelPlan
-from emitters.ir.target import Tuning, Variant
 from fusion.planning import merging
 from fusion.planning.backend import PlanningBackend
 from fusion.planning.code_price import code_price
@@ -108,16 +107,9 @@ def _control(op: Instruction, values: list[Instruction], backend: PlanningBacken
     else:
         called = (op["condition"], op["body"]) if op.opcode == "while" else op.computations()
         results = tuple(by_index.get(index) for index in range(len(op.shapes)))
-        yield Control(op, results, tuple(_plan_computation(inner, _inside(op, backend)) for inner in called))
+        yield Control(op, results, tuple(_plan_computation(inner, backend.inside(op)) for inner in called))
     if len(op.shapes) > 1:
         yield from (View(value, by_index[value["index"]]) for value in values if by_index[value["index"]] is not value)
-
-
-def _inside(op: Instruction, backend: PlanningBackend) -> PlanningBackend:
-    if "parallel" in op.attributes:  # each thread runs whole trips
-        alone = backend.tuned(Tuning(min(backend.config.variant, Variant.VECTOR)))
-        return replace(alone, config=replace(alone.config, threads=1))
-    return replace(backend, repeats=op.attributes.get("repeats", backend.repeats))
 
 
 def _formed(name: str, body: Computation, backend: PlanningBackend) -> Iterator[Step]:

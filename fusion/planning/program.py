@@ -108,6 +108,7 @@ class Loop:
     restored: frozenset[Buffer] = frozenset()
     trips: int | None = None
     parallel: Parallel | None = None
+    instruction: Instruction | None = None  # the `while` that it comes from
 
 
 @dataclass(frozen=True, eq=False)

@@ -19,24 +19,46 @@ from fusion.planning.iterate.sums import defer_sums
 from fusion.planning.iterate.sweeps import with_sweep
 from fusion.planning.iterate.tiles import choose_tiling
 from fusion.planning.iterate.time_tiles import with_time_tiles
-from fusion.planning.iterate.trips import with_parallel_trips
+from fusion.planning.iterate.trips import threads_pay, with_parallel_trips
 from hlo import ops
 from hlo.ir import Computation, Instruction, map_computations
 from hlo.passes.dce import eliminate_dead_code
 from hlo.passes.rewrite import rewrite, substituted
 
 
-def form_loops(entry: Computation, config: Config) -> Computation:
+class Policy:
+    """Which of the forms that are proved right also pay. This is a CPU's."""
+
+    nests = True  # whether the loops inside parallel trips get tiles of their own
+
+    def __init__(self, config: Config) -> None:
+        self.config = config
+
+    def tiling(self, loop: Instruction, split: Split) -> Tiling | str:
+        return choose_tiling(loop, split, self.config)
+
+    def spreads(self, loop: Instruction, trips: int) -> bool:
+        return threads_pay(loop, trips, self.config)
+
+    def coupled(self, loop: Instruction, form: str, parallel: bool) -> tuple[Instruction, str]:
+        """A loop that keeps its elements together and its trips in order, and the words for what became of it."""
+        if parallel and (found := with_time_tiles(loop, self.config)):
+            return found
+        found = with_sweep(loop, self.config, parallel)
+        return (found[0], f"{form}, and {found[1]}") if found else (loop, form)
+
+
+def form_loops(entry: Computation, config: Config, policy: type[Policy] = Policy) -> Computation:
     if config.variant == Variant.SCALAR:
         return entry
-    former = _Former(config)
+    former = _Former(policy(config))
     entry = former.form(entry, parallel=True)
     return skip_dead_fills(eliminate_dead_code(entry) if former.has_dead_carries else entry)
 
 
 class _Former:
-    def __init__(self, config: Config) -> None:
-        self.config = config
+    def __init__(self, policy: Policy) -> None:
+        self.policy, self.config = policy, policy.config
         self.has_dead_carries = False
         self._choices: dict[Hashable, tuple[Split, Tiling] | str] = {}
 
@@ -66,7 +88,7 @@ class _Former:
             return f"{_named(op)} must run once for each trip, in order"
         independence, reason = Independence(loop), ""
         for split in sorted(independence.splits(), key=_outermost_first):
-            tiling = choose_tiling(loop, split, self.config)
+            tiling = self.policy.tiling(loop, split)
             if isinstance(tiling, Tiling):
                 return split, tiling
             reason = reason or f"its {split.extent} elements are independent, but {tiling}"
@@ -126,16 +148,14 @@ class _Former:
             return None
         if op.opcode == "case":
             return op.replace(**map_computations(op.attributes, lambda inner: self.form(inner, parallel)))
-        if parallel and not opaque_op(op) and (spread := with_parallel_trips(op, self.config)):
+        if parallel and not opaque_op(op) and (spread := with_parallel_trips(op, self.config, self.policy.spreads)):
             form = f"its {spread['parallel'].total} trips are independent, and run in parallel"
-            return ops.results(spread.replace(body=self.form(spread["body"], False), form=form))[1:]
+            body = self.form(spread["body"], False) if self.policy.nests else spread["body"]
+            return ops.results(spread.replace(body=body, form=form))[1:]
         loop, reason = op, self._choose(op)
         form = f"its trips run in turn: {reason}" if isinstance(reason, str) else "it computes what all tiles share"
         if isinstance(reason, str) and not opaque_op(op):
-            if parallel and (found := with_time_tiles(op, self.config)):
-                loop, form = found
-            elif found := with_sweep(op, self.config, parallel):
-                loop, form = found[0], f"{form}, and {found[1]}"
+            loop, form = self.policy.coupled(op, form, parallel)
             self.has_dead_carries |= loop is not op
         loop = loop.replace(**map_computations(loop.attributes, lambda inner: self.form(inner, parallel)), form=form)
         return loop if loop.shapes == op.shapes else ops.results(loop)[: len(op.shapes)]

@@ -102,7 +102,9 @@ class Region:
         return asked.pop() if len(asked) == 1 else None
 
     def _fits(self, value: Instruction) -> bool:
-        return value.shape.bytes * self.tiling.tile <= MOST_PRIVATE_BYTES // 4 * self.tiling.extent
+        return (
+            value.shape.bytes * self.tiling.tile <= (self.tiling.room or MOST_PRIVATE_BYTES // 4) * self.tiling.extent
+        )
 
     def _is_light(self, op: Instruction) -> bool:
         if op.opcode in ("dot", "convolution"):
@@ -157,6 +159,7 @@ class Region:
         first = next(iter(self.splits))
         each = cycles(body.instructions, config.target) if parallel else 0
         loop = parallel_loop(first, body, [*inits, *captured], tiling.count, each, tiling.is_ragged)
+        loop = loop.replace(team=tiling.team) if tiling.team else loop
         return dict(zip(outputs, ops.results(loop)[1:], strict=False))
 
     def _direct_stack(self, value: Instruction) -> tuple[Instruction, int] | None:

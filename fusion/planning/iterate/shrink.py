@@ -32,6 +32,8 @@ class Tiling:
     tile: int
     most_fields: int = 0
     contracts: bool = True
+    room: int = 0  # the most bytes of one value that a tile keeps between its loops, if not as many as on a CPU
+    team: int = 0  # the threads of a GPU that share a tile
 
     @property
     def layout(self) -> Layout:
@@ -189,8 +191,8 @@ class Frame:
 
     def _is_sliced(self, op: Instruction, axis: int) -> bool:
         """Whether a tile of `op` is cut from all of it."""
-        if op in self.axes:
-            return False
+        if op in self.axes:  # every tile computes all of a result with no axis, and a later loop may want a part of it
+            return self.axes[op] is None
         source = op.operands[0] if op.opcode == "get_tuple_element" else op
         return self.is_outside(op) or op.opcode in ("constant", "iota") or axis not in separable_axes(source)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from emitters.ir.target import Config
 from emitters.model.costs import touched
@@ -38,19 +38,26 @@ def parallel_loop(
     return Instruction("while", shapes, [ops.constant(0, S32), *operands], attributes, like.name, like.source)
 
 
-def with_parallel_trips(loop: Instruction, config: Config) -> Instruction | None:
-    """The loop with one more carry in front, if no trip needs what another computes and threads would pay."""
+def threads_pay(loop: Instruction, trips: int, config: Config) -> bool:
+    """Whether a CPU's threads gain by sharing out the trips."""
+    target, each = config.target, cycles(loop["body"].instructions, config.target)
+    if each * trips < machine_of(target).thread_cycles or (trips < _ENOUGH_TRIPS and has_use_for_threads(each, target)):
+        return False
+    computed = (op for op in nested_instructions(loop) if op.kind not in ("source", "control", "movement"))
+    return all(touched(op).shape.bytes <= _LARGEST_VALUE for op in computed)
+
+
+def with_parallel_trips(
+    loop: Instruction, config: Config, pays: Callable[[Instruction, int], bool]
+) -> Instruction | None:
+    """The loop with one more carry in front, if no trip needs what another computes and `pays` agrees."""
     (trips, counting), body = counters(loop), loop["body"]
     if not trips or not _LEAST_TRIPS <= trips < 1 << 31:
         return None
     stacks = [n for n in changing_carries(loop) if body.parameters[n] not in counting]
     if not stacks or not all(rows_written(loop, n) for n in stacks):
         return None
-    computed = [op for op in nested_instructions(loop) if op.kind not in ("source", "control")]
-    target, each = config.target, cycles(body.instructions, config.target)
-    if each * trips < machine_of(target).thread_cycles or (trips < _ENOUGH_TRIPS and has_use_for_threads(each, target)):
-        return None
-    if any(touched(op).shape.bytes > _LARGEST_VALUE for op in computed if op.kind != "movement"):
+    if not pays(loop, trips):
         return None
 
     trip = ops.parameter(0, Shape(S32), "trip")
@@ -66,4 +73,4 @@ def with_parallel_trips(loop: Instruction, config: Config) -> Instruction | None
         for old, operand in zip(body.parameters, loop.operands, strict=True)
     ]
     inner = Computation(body.name, (trip, *parameters), (following, *roots))
-    return parallel_loop(loop, inner, operands, trips, each, False)
+    return parallel_loop(loop, inner, operands, trips, max(1, cycles(body.instructions, config.target)), False)
