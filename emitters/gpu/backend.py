@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import Self
 
 from emitters.gpu import fft, linalg, matmul, scatter, sort
 from emitters.gpu.columns import plan_columns
@@ -11,6 +13,7 @@ from emitters.gpu.lowering import GpuLowering
 from emitters.gpu.rows import plan_rows, runs_along_rows
 from emitters.gpu.scan import plan_scan
 from emitters.gpu.sweep import plan_sweep
+from emitters.gpu.target import gpu_of
 from emitters.gpu.transpose import plan_transpose
 from emitters.heroes import concatenate, dynamic_update_slice, loop, tiled
 from emitters.ir.backend import Backend, Emitter
@@ -19,6 +22,7 @@ from emitters.ir.plan import KernelDefinition, KernelPlan, Refusal
 from emitters.ir.reductions import folds
 from emitters.ir.schedule import Schedule
 from emitters.ir.statement import Statement
+from emitters.ir.target import Tuning
 from emitters.ir.tile_axes import TileAxis, own_axes
 from emitters.values.site import Site
 from hlo.errors import FusionError
@@ -29,6 +33,14 @@ _HEROES = (matmul, tiled, concatenate, dynamic_update_slice, loop, scatter, sort
 
 class GpuBackend(Backend):
     groups_can_wait = cuts_loops = False
+
+    def tuned(self, tuning: Tuning) -> Self:
+        tuned, threads = super().tuned(tuning), tuning.group_threads
+        return (
+            replace(tuned, config=replace(tuned.config, target=gpu_of(self.config).for_team(threads)))
+            if threads
+            else tuned
+        )
 
     @property
     def emitters(self) -> Sequence[Emitter]:
@@ -56,6 +68,6 @@ class GpuBackend(Backend):
 
     def lower(self, plan: KernelPlan, name: str, alignments: Sequence[int] | None = None) -> KernelDefinition:
         """Every buffer on a device has the same alignment."""
-        kernel = GpuKernel(plan, name, self.config)
+        kernel = GpuKernel(plan, name, self.tuned(Tuning(group_threads=plan.tuning.group_threads)).config)
         GpuLowering(kernel).walk(plan.schedule, [Site()])
         return kernel.finish()

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 
 from emitters.gpu.kernel import GpuKernel
-from emitters.gpu.target import THREADS, GpuTarget, gpu_of
+from emitters.gpu.target import GpuTarget, gpu_of
 from emitters.gpu.teams import Team, Teams
 from emitters.heroes.fft.butterfly import radices
 from emitters.heroes.fft.twiddles import stockham_step, untangled
@@ -66,7 +66,7 @@ class _Transform:
 
     @cached_property
     def teams(self) -> Teams:
-        op, members = self.op, min(THREADS, power_of_two_above(-(-self.points // _POINTS_PER_THREAD)))
+        op, members = self.op, min(self.gpu.threads, power_of_two_above(-(-self.points // _POINTS_PER_THREAD)))
         side_by_side = math.prod(op.operands[0].dims[op["dimension"] + 1 :]) > 1
         task_bytes = 2 * (self.points + self.gaps) * op.dtype.bytes * self.is_staged
         return Teams.of(self.gpu, op.shape.size // op.dims[op["result_dimension"]], members, task_bytes, side_by_side)

@@ -44,6 +44,7 @@ class GpuKernel(KernelBuilder):
     @contextmanager
     def launch(self, groups: int, threads: int) -> Iterator[Expr]:
         builder, self.threads = self.builder, threads
+        assert self.gpu.threads > 1 or threads == 1, "a team of one thread cannot run this kernel"
         columns, rows = self.gpu.grid(groups)
         kind = builder.type(INDEX)
         sizes = [
@@ -93,6 +94,8 @@ class GpuKernel(KernelBuilder):
 
     def workgroup(self, dtype: DType, *dims: int) -> DeviceBuffer:
         """An array that the threads of a group share. It starts out holding anything."""
+        if self.gpu.threads == 1:
+            return self.private(dtype, *dims)
         shape, builder = Shape(dtype, dims), self.builder
         raw = builder.entry.add_argument(self._memref(shape, "workgroup"), builder.location)
         count = len(builder.entry.arguments) - _LAUNCH_ARGUMENTS
@@ -132,7 +135,8 @@ class GpuKernel(KernelBuilder):
     # Meeting other threads. Every thread of the group, or of the subgroup, must get here.
 
     def barrier(self) -> None:
-        self.builder.op("gpu.barrier")
+        if self.gpu.threads > 1:
+            self.builder.op("gpu.barrier")
 
     def exchange(self, value: Value, distance: int) -> Value:
         """`value` as it is in the thread whose number is this one's xor `distance`, within a subgroup."""

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from emitters.gpu.kernel import GpuKernel
-from emitters.gpu.target import THREADS, GpuTarget, gpu_of
+from emitters.gpu.target import GpuTarget, gpu_of
 from emitters.gpu.teams import Team, Teams
 from emitters.heroes.linalg import OPCODES, cholesky, lu, solve
 from emitters.heroes.linalg.matrices import Matrices, Position, part_count, working_type
@@ -80,7 +80,7 @@ class _Tasks:
         if self.unrolled:
             return Teams.of(self.gpu, tasks)
         each = _ELEMENTS_PER_THREAD if tasks >= self.gpu.units else 1
-        members = min(THREADS, power_of_two_above(-(-math.prod(self.dims) // each)))
+        members = min(self.gpu.threads, power_of_two_above(-(-math.prod(self.dims) // each)))
         return Teams.of(self.gpu, tasks, members, workspace_bytes(self.op, *self.dims))
 
     @cached_property

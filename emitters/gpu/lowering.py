@@ -22,7 +22,7 @@ class GpuLowering(Lowering):
     kernel: GpuKernel
 
     def groups(self, loop: Loop, count: int) -> AbstractContextManager[Expr]:
-        return self.kernel.launch(count, threads_in_group((loop,)))
+        return self.kernel.launch(count, max(1, threads_in_group((loop,))))
 
     def thread(self, loop: Loop, site: Site) -> Site:
         inner = site.binding(loop.variable, self.kernel.thread // loop.stride % loop.count)

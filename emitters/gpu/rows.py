@@ -10,7 +10,7 @@ import math
 from collections.abc import Sequence
 
 from emitters.gpu.sweep import widest_vector
-from emitters.gpu.target import THREADS, gpu_of
+from emitters.gpu.target import gpu_of
 from emitters.ir.accesses import op_cost, stride_along
 from emitters.ir.building import groups, loop, where
 from emitters.ir.fusion import Stage
@@ -67,9 +67,9 @@ def plan_rows(stages: Sequence[Stage], axes: Sequence[TileAxis], config: Config)
     cost = sum(op_cost(op) for stage in stages for op in stage.instructions)
     lanes = widest_vector([array.dtype for array in arrays] or [reducing[0].hero.dtype], cost, config)
     lanes = math.gcd(lanes, next(n for n in reversed(range_sizes(reducing[0].hero)) if n > 1))
-    vectors, width = length // lanes, gpu_of(config).subgroup
-    team = max(min(power_of_two_above(vectors), width), min(power_of_two_above(vectors // _STEPS), THREADS))
-    slots, steps = min(THREADS // team, max(power_of_two_above(rows), width // team)), -(-vectors // team)
+    vectors, width, most = length // lanes, gpu_of(config).subgroup, gpu_of(config).threads
+    team = max(min(power_of_two_above(vectors), width), min(power_of_two_above(vectors // _STEPS), most))
+    slots, steps = min(most // team, max(power_of_two_above(rows), width // team)), -(-vectors // team)
     kept = steps * lanes * sum(max(4, value.dtype.bytes) for value in private)
     if private and (steps > _MOST_PRIVATE_STEPS or kept > _MOST_PRIVATE_BYTES):
         return Refusal(f"rows of {length} do not fit in the registers of a team")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from emitters.gpu.kernel import GpuKernel
-from emitters.gpu.target import THREADS, gpu_of
+from emitters.gpu.target import gpu_of
 from emitters.heroes.tiled.scan import Scan
 from emitters.ir.building import below, groups, loop
 from emitters.ir.schedule import Access, Primitive, Role, Schedule
@@ -18,7 +18,7 @@ from indexing.rounding import power_of_two_above
 def plan_scan(op: Instruction, config: Config) -> Schedule:
     scan, (source, init) = Scan(op), op.operands
     team = min(gpu_of(config).subgroup, power_of_two_above(scan.length)) if scan.inner == 1 else 1
-    lines, slots, steps = scan.outer * scan.inner, THREADS // team, -(-scan.length // team)
+    lines, slots, steps = scan.outer * scan.inner, gpu_of(config).threads // team, -(-scan.length // team)
     sizes = {"group": -(-lines // slots), "slot": slots, "member": team, "step": steps}
     group, slot, member, step = (variable(name, 0, size - 1) for name, size in sizes.items())
 

@@ -12,7 +12,7 @@ from mlir import ir
 
 from emitters.gpu.kernel import GpuKernel
 from emitters.gpu.sort.bitonic import Order, Sorter, Source, Table
-from emitters.gpu.target import THREADS, GpuTarget, gpu_of
+from emitters.gpu.target import GpuTarget, gpu_of
 from emitters.gpu.teams import Team, Teams
 from emitters.heroes.scatter import Axes, sole_scatter, window_origin, window_starts
 from emitters.heroes.solo import live_results, position
@@ -59,7 +59,7 @@ def plan(fusion: Fusion, backend: Backend) -> KernelPlan | Refusal:
     op = sole_scatter(fusion)
     if isinstance(op, Refusal):
         return op
-    axes, live, count = Axes(op), live_results(fusion), len(op.shapes)
+    axes, live, count, gpu = Axes(op), live_results(fusion), len(op.shapes), gpu_of(backend.config)
     colliding = colliding_axes(axes)
     atomics = commutative_opcodes(op["body"]) if colliding else ()
     if len(live) < count and not atomics:
@@ -71,16 +71,17 @@ def plan(fusion: Fusion, backend: Backend) -> KernelPlan | Refusal:
         taken.add(op.operands[number])
         aliases[fusion.outputs.index(result)] = fusion.inputs.index(op.operands[number])
     trusted = op["unique_indices"] and math.prod(axes.sizes(colliding)) > LONGEST_SERIAL
-    serial = () if atomics or trusted else tuple(colliding)
+    alone = gpu.threads == 1  # its array may be in local memory, which has no atomics
+    serial = () if (atomics or trusted) and not alone else tuple(colliding)
     sortable = op.shape.size < _NUMBERS and 0 < axes.updates[0].shape.size < Sorter.LONGEST
-    if math.prod(axes.sizes(serial)) > LONGEST_SERIAL and sortable:
-        schedule = _in_sorted_runs(axes, live, gpu_of(backend.config))
+    if math.prod(axes.sizes(serial)) > LONGEST_SERIAL and sortable and not alone:
+        schedule = _in_sorted_runs(axes, live, gpu)
         return KernelPlan(fusion, op, schedule, "it is a scatter whose order matters", aliases)
     parallel = tuple(axis for axis in range(axes.updates[0].shape.rank) if axis not in serial)
-    count, width = math.prod(axes.sizes(parallel)), gpu_of(backend.config).subgroup
+    count, width = math.prod(axes.sizes(parallel)), gpu.subgroup
     if not axes.updates[0].shape.size:
         return KernelPlan(fusion, op, (), f"{op.name} has no updates", aliases)
-    threads = min(THREADS, -(-count // width) * width)
+    threads = min(gpu.threads, -(-count // width) * width)
     sizes = {"group": -(-count // threads), "thread": threads, "update": count}
     group, thread, update = (variable(name, 0, size - 1) for name, size in sizes.items())
     steps, spread = identity_index(axes.sizes(serial), "step"), delinearize(update, axes.sizes(parallel))
@@ -100,7 +101,7 @@ def plan(fusion: Fusion, backend: Backend) -> KernelPlan | Refusal:
                 for n, value in enumerate(elemental.call(op["body"], [*old, *updates.values()])):
                     buffers[n].store(target, value)
 
-    name = "combine an update" + (" atomically" if atomics else "")
+    name = "combine an update" + (" atomically" if atomics and not alone else "")
     core = Primitive(name, emit, (ZERO,), *axes.accesses(own, live.values()), cycles=1, repeats=Repeats.COMBINE)
     body = where(update, group * threads + thread, *loops(Role.SERIAL, steps, core))
     return KernelPlan(fusion, op, groups([group], *loop(Role.THREAD, thread, *body)), "it is a scatter", aliases)
@@ -174,6 +175,9 @@ def _combine_atomically(kernel: GpuKernel, buffer: Buffer, index: Index, opcode:
         kind = _INTEGER_ATOMICS[opcode][not dtype.is_signed]
     elif dtype.is_float and dtype.bits >= 32 and opcode == "add" and kernel.gpu.name != "vulkan":
         kind = None if kernel.config.strict_ieee else "addf"  # the instruction flushes subnormals
+    if kernel.gpu.threads == 1:
+        buffer.store(index, elemental.apply(opcode, [buffer.load(index), update]))
+        return
     if kind:
         attributes = {"kind": builder.attribute(f"{ATOMIC_KINDS.index(kind)} : i64")}
         builder.op("memref.atomic_rmw", [update.raw, buffer.memory.raw, at], [update.raw.type], attributes)

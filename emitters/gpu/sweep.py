@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 
-from emitters.gpu.target import ALIGNMENT, THREADS, gpu_of
+from emitters.gpu.target import ALIGNMENT, gpu_of
 from emitters.ir.building import groups, loop, where
 from emitters.ir.fusion import Fusion
 from emitters.ir.schedule import Carry, Compute, Node, Role, Schedule
@@ -15,6 +15,7 @@ from emitters.values.indices import lane, split_by_lane
 from hlo.dtypes import DType
 from indexing.expr import variable
 from indexing.reads import delinearize, offset_in
+from indexing.rounding import round_up
 
 # Estimates. A small array needs its threads more than wide accesses, and a long body has no registers for many lanes.
 _LEAST_UNROLLED = 4096
@@ -25,8 +26,9 @@ _MOST_LANE_INSTRUCTIONS = 1600
 def plan_sweep(fusion: Fusion, statements: Sequence[Statement], config: Config) -> Schedule:
     """Each statement has groups of its own, in one launch. A reduction is folded by the thread that stores it."""
     parts = [(statement, _lanes(fusion, statement, config)) for statement in statements if statement.size]
-    counts, width = [statement.size // lanes for statement, lanes in parts], gpu_of(config).subgroup
-    threads = min(THREADS, -(-max(counts, default=1) // width) * width)
+    counts, gpu = [statement.size // lanes for statement, lanes in parts], gpu_of(config)
+    most = max(counts, default=1)
+    threads = 1 if most == 1 and gpu.has_loop_kernels else min(gpu.threads, round_up(most, gpu.subgroup))
     group = variable("group", 0, max(1, sum(-(-count // threads) for count in counts)) - 1)
     thread, first, body = variable("thread", 0, threads - 1), 0, list[Node]()
     for (statement, lanes), count in zip(parts, counts, strict=True):

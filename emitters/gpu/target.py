@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from emitters.ir.target import Config, Target
 from hlo.errors import FusionError
@@ -18,6 +18,7 @@ class GpuTarget(Target):
     """`subgroup` threads can shuffle among themselves. The `unit_` limits are those of one multiprocessor, or 0."""
 
     subgroup: int = 32
+    threads: int = THREADS  # that emitters give a group. Fewer are for the team that runs an element of a loop
     max_threads: int = 1024
     max_grid: tuple[int, int] = (2**31 - 1, 65535)
     max_arguments: int = 512
@@ -38,6 +39,15 @@ class GpuTarget(Target):
     @property
     def has_fma(self) -> bool:
         return True
+
+    @property
+    def has_loop_kernels(self) -> bool:
+        """Whether loops can run inside a launch, which takes a barrier for a part of a group."""
+        return self.name == "cuda"
+
+    def for_team(self, threads: int) -> GpuTarget:
+        """A team of one has no others to meet, and what a group would share is its own."""
+        return replace(self, threads=threads, subgroup=min(self.subgroup, threads))
 
     @property
     def roomy_bytes(self) -> int:

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 
 from emitters.gpu.kernel import GpuKernel
-from emitters.gpu.target import THREADS, GpuTarget
+from emitters.gpu.target import GpuTarget
 from emitters.ir.building import allocate, below, counter, groups, loop
 from emitters.ir.schedule import Primitive, Role, Schedule, Storage
 from emitters.values.site import Site
@@ -27,7 +27,7 @@ class Teams:
     @staticmethod
     def of(gpu: GpuTarget, tasks: int, members: int = 1, task_bytes: int = 0, interleaved: bool = False) -> Teams:
         """`members` is a power of two. Groups are as large as memory allows, while there are enough for the device."""
-        slots, least = max(1, THREADS // members), max(1, gpu.subgroup // members)
+        slots, least = max(1, gpu.threads // members), max(1, gpu.subgroup // members)
         while slots > least and (slots * task_bytes > gpu.roomy_bytes or tasks < slots * gpu.units):
             slots //= 2
         while slots * task_bytes > gpu.workgroup_bytes and slots > 1:  # the subgroup must stay full

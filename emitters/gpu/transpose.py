@@ -27,6 +27,8 @@ def plan_transpose(fusion: Fusion, stage: Stage, config: Config) -> Schedule | N
     """The results are dense along dimension `written`, and the staged reads along `read`. A group takes a square."""
     dims = stage.hero.dims
     long = [d for d, size in enumerate(dims) if size > 1]
+    if gpu_of(config).threads < THREADS:
+        return None
     if folds(stage.hero) or len(long) < 2 or dims[long[-1]] < _LEAST_SIDE or 0 in dims:
         return None
     own, written = identity_index(dims), long[-1]

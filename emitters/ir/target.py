@@ -78,6 +78,7 @@ class Tuning:
     unroll: int | None = None  # vectors in one step of the innermost loop
     tile_bytes: int | None = None
     block_vectors: int | None = None  # the width of a product's register block, whose height follows from it
+    group_threads: int | None = None  # on a GPU, the most that a group should have
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from dataclasses import replace
+from typing import Any, Self
 
 from mlir import ir
 
@@ -16,16 +17,19 @@ from emitters.gpu.matmul import LEAST_SIDE, SMALL_TILE
 from emitters.gpu.matmul.attention import choose_attention
 from emitters.gpu.matmul.tensor_cores import is_tf32
 from emitters.gpu.scatter import LONGEST_SERIAL, colliding_axes
-from emitters.gpu.target import gpu_of
+from emitters.gpu.target import THREADS, gpu_of
 from emitters.heroes.nanokernel.product import accumulator_of
 from emitters.heroes.scatter import Axes
 from emitters.ir.reductions import fold_length
+from emitters.ir.target import Tuning
 from emitters.values.monoid import Monoid
 from fusion.backends.base import CompilingBackend, Stage
 from fusion.gpu import exits
 from fusion.gpu.cuda import dlpack
 from fusion.gpu.cuda.executable import CudaExecutable
 from fusion.gpu.executable import DescribedExecutable, build_for_gpu
+from fusion.gpu.loops.forming import form_loops
+from fusion.gpu.loops.teams import describe_teams
 from fusion.gpu.resources import kernel_resources
 from fusion.options import Options
 from fusion.planning import scans
@@ -33,10 +37,11 @@ from fusion.planning.attention import form_attention
 from fusion.planning.blocked_solvers import in_blocks
 from fusion.planning.counts import kernel_cost
 from fusion.planning.kernels import SharedKernel
+from fusion.planning.loop_forms import loop_forms
 from fusion.planning.planned import Planned
 from fusion.planning.prepare import in_parts, in_short_chains, own_fills
 from fusion.planning.products import dot_in_parts
-from fusion.runtime.artifact import Artifact
+from fusion.runtime.artifact import Artifact, LoopSummary
 from fusion.runtime.executable import Executable
 from fusion.stopwatch import Stopwatch
 from fusion.toolchain import verified_text
@@ -68,7 +73,17 @@ class Gpu(GpuBackend, CompilingBackend):
     relays_records = False
 
     def form_loops(self, entry: Computation) -> Computation:
-        return entry
+        return form_loops(entry, self.config) if gpu_of(self.config).has_loop_kernels else entry
+
+    def inside(self, op: Instruction) -> Self:
+        threads = op.attributes.get("team")
+        if not threads:
+            return self
+        team = self.tuned(Tuning(group_threads=threads))
+        return replace(team, config=replace(team.config, records=frozenset()))  # those were tuned as launches
+
+    def loops(self, planned: Planned) -> tuple[LoopSummary, ...]:
+        return tuple(loop_forms(planned.block, describe_teams(planned)))
 
     def prepare(self, computation: Computation) -> Computation:
         config = self.config
@@ -102,6 +117,7 @@ class Gpu(GpuBackend, CompilingBackend):
     def _takes_attention(self, dot: Instruction, attention: Instruction) -> bool:
         """Tensor cores round the weights to the values' type, so the program must have done that too."""
         alike = dot.operands[0].dtype is dot.operands[1].dtype
+        alike &= gpu_of(self.config).threads == THREADS
         return alike and choose_attention(attention, set(attention.operands), self.config) is not None
 
     def _split_dot(self, op: Instruction) -> Instruction | None:

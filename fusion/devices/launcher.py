@@ -23,7 +23,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-FORMAT = 2  # format 1 is the same without `trips` and `dynamic_bytes`
+FORMAT = 2  # format 1 is the same without `trips`, `dynamic_bytes` and `cooperative`
 DESCRIPTION_MARK, CONSTANTS_MARK = "// launch description: ", "// constants: "
 PADDING = 64  # an atomic on a narrow element touches the whole word around it
 
@@ -183,9 +183,11 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "cuMemcpyDtoH_v2": (c_void_p, c_uint64, c_size_t),
     "cuMemcpyDtoD_v2": (c_uint64, c_uint64, c_size_t),
     "cuLaunchKernel": (c_void_p, *[c_uint] * 7, c_void_p, POINTER(c_void_p), POINTER(c_void_p)),
+    "cuLaunchCooperativeKernel": (c_void_p, *[c_uint] * 7, c_void_p, POINTER(c_void_p)),
 }
 _OUT_OF_MEMORY, _NO_DEVICE = 2, 100
 _MOST_THREADS, _MOST_COLUMNS, _MOST_ROWS, _MAJOR, _MINOR, _MOST_SHARED_BYTES = 1, 5, 6, 75, 76, 97
+_UNITS = 16
 _MOST_DYNAMIC_BYTES = 8  # of a function
 
 
@@ -274,7 +276,7 @@ class Context:
 
 
 class CudaModule:
-    """PTX that the driver has compiled, with the function of each kernel of its description."""
+    """PTX that the driver has compiled, with the function and the grid of each kernel of its description."""
 
     def __init__(self, context: Context, description: dict[str, Any], ptx: bytes) -> None:
         self._context, self._handle, driver, kernels = context, c_void_p(), context.driver, description["kernels"]
@@ -283,7 +285,8 @@ class CudaModule:
         threads, *grid, shared = map(driver.attribute, (_MOST_THREADS, _MOST_COLUMNS, _MOST_ROWS, _MOST_SHARED_BYTES))
         for kernel in kernels:
             check_limits(kernel, threads, grid, shared)
-        self.functions = [c_void_p() for _ in kernels]
+        self.functions, units = [c_void_p() for _ in kernels], driver.attribute(_UNITS)
+        self.grids = [grid_on(units, kernel) for kernel in kernels]
         try:
             context.call("cuModuleLoadData", byref(self._handle), ptx)
             for function, kernel in zip(self.functions, kernels, strict=True):
@@ -304,6 +307,16 @@ class CudaModule:
 def dynamic_bytes(kernel: dict[str, Any]) -> int:
     """The workgroup memory that a launch must ask for."""
     return kernel.get("dynamic_bytes", 0)
+
+
+def is_cooperative(kernel: dict[str, Any]) -> bool:
+    return kernel.get("cooperative", False)
+
+
+def grid_on(units: int, kernel: dict[str, Any]) -> tuple[int, int]:
+    """The groups of a cooperative launch must all be resident, and each multiprocessor can hold one."""
+    columns, rows = kernel["grid"]
+    return min(columns, units) if is_cooperative(kernel) else columns, rows
 
 
 class Cuda:
@@ -338,10 +351,11 @@ class Cuda:
 
     def launch(self, kernel: int, addresses: Sequence[int]) -> None:
         own = self._kernels[kernel]
-        sizes = *own["grid"], 1, own["threads"], 1, 1, dynamic_bytes(own)
+        sizes = *self._module.grids[kernel], 1, own["threads"], 1, 1, dynamic_bytes(own)
         values = (c_uint64 * len(addresses))(*addresses)
         pointers = (c_void_p * len(addresses))(*(ctypes.addressof(values) + 8 * n for n in range(len(addresses))))
-        self._call("cuLaunchKernel", self._module.functions[kernel], *sizes, None, pointers, None)
+        name, *extra = ("cuLaunchCooperativeKernel",) if is_cooperative(own) else ("cuLaunchKernel", None)
+        self._call(name, self._module.functions[kernel], *sizes, None, pointers, *extra)
 
     def wait(self) -> None:
         self._call("cuCtxSynchronize")

@@ -12,8 +12,8 @@ from typing import Any, NoReturn
 import numpy as np
 
 from fusion.devices.launcher import Device, LaunchError, Runner
-from fusion.gpu.description import launches_of, resident
 from fusion.gpu.exits import DeviceCode, generate
+from fusion.gpu.launches import find_launches
 from fusion.gpu.sequencing import HostCode, compile_driver
 from fusion.planning.planned import Planned
 from fusion.runtime.arrays import allocate, checked_arguments
@@ -36,7 +36,7 @@ def build_for_gpu(planned: Planned) -> GpuArtifact:
     made, entry = generate(planned), planned.module.entry
     host = HostCode(ObjectCode((), ()), (), made.description["arena_bytes"], math.inf)
     if planned.config.target.name == "cuda":
-        host = compile_driver(resident(planned.program), launches_of(planned, made.prototypes))
+        host = compile_driver(find_launches(planned, made.prototypes))
     return GpuArtifact(
         name=planned.module.name,
         parameters=tuple(value.shape.with_dims(value.dims) for value in entry.parameters),

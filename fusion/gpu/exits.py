@@ -16,6 +16,8 @@ from emitters.values.builder.core import new_context
 from fusion.devices import launcher
 from fusion.gpu import llvm_exits
 from fusion.gpu.description import describe
+from fusion.gpu.launches import find_launches
+from fusion.gpu.loops.steps import write_loops
 from fusion.gpu.outlining import Prototype, outline
 from fusion.gpu.spirv import write_spirv
 from fusion.planning.planned import Planned
@@ -37,14 +39,22 @@ class DeviceCode:
 def generate(planned: Planned, keep_llvm: bool = False) -> DeviceCode:
     gpu = gpu_of(planned.config)
     with _outlined(planned) as (module, prototypes):
-        description, constants = describe(planned, prototypes)
+        launches = find_launches(planned, prototypes)
+        description, constants = describe(planned, launches)
         if gpu.name == "vulkan":
             spirv = write_spirv(module, prototypes)
             for kernel, own in zip(description["kernels"], spirv.kernels, strict=True):
                 kernel |= own
             needs = {"capabilities": spirv.capabilities, "subgroup": gpu.subgroup}
             return DeviceCode(spirv.binary, description | needs, constants, tuple(prototypes))
-        llvm_exits.lower(module, gpu, {each.symbol for each in prototypes if each.dynamic_bytes})
+        llvm_exits.lower(module, gpu)
+        static = {each.symbol for each in launches.prototypes if not each.dynamic_bytes}
+        dynamic = {each.symbol for each in prototypes if each.workgroup_bytes} - static
+        if dynamic or launches.loops:
+            llvm_exits.use_dynamic_memory(module, dynamic)
+        if launches.loops:
+            write_loops(module, launches.loops, planned.program, launches.steps, planned.config)
+        llvm_exits.erase(module, {each.symbol for each in prototypes} - {each.symbol for each in launches.prototypes})
         optimized = llvm_exits.optimized(module, gpu)
     text = str(optimized) if keep_llvm else ""
     return DeviceCode(llvm_exits.assembly(optimized, gpu).encode(), description, constants, tuple(prototypes), text)

@@ -11,6 +11,7 @@ from llvmlite import binding as llvm
 from mlir import ir
 
 from emitters.gpu.target import ALIGNMENT, GpuTarget
+from emitters.ir.target import Target
 from fusion.gpu.outlining import descendants
 from fusion.toolchain.llvm_api import api, handle, run_mlir
 from fusion.toolchain.lowering import run_passes, verify
@@ -27,8 +28,8 @@ _WORKGROUP_SPACE, _MONOTONIC = 3, 2
 DYNAMIC_MEMORY = "dynamic_workgroup_memory"
 
 
-def lower(module: ir.Module, gpu: GpuTarget, dynamic: Collection[str] = ()) -> None:
-    """To the LLVM dialect, with NVVM's or ROCDL's ops and launch bounds. The `dynamic` kernels ask for their memory."""
+def lower(module: ir.Module, gpu: GpuTarget) -> None:
+    """To the LLVM dialect, with NVVM's or ROCDL's ops and launch bounds."""
     module.context.get_dialect_descriptor("nvvm" if gpu.name == "cuda" else "rocdl")
     for op in descendants(module):
         if op.name in _INTRINSICS:
@@ -36,13 +37,7 @@ def lower(module: ir.Module, gpu: GpuTarget, dynamic: Collection[str] = ()) -> N
         elif op.name == "memref.atomic_yield":  # it does not lower if its value has folded to a constant
             value = op.operands[0]
             op.operands[0] = ir.Operation.create("llvm.freeze", [value.type], [value], ip=ir.InsertionPoint(op)).result
-    bare = "use-bare-ptr-memref-call-conv=1"
-    if gpu.name == "cuda":
-        passes = f"convert-nvgpu-to-nvvm,convert-scf-to-cf,convert-gpu-to-nvvm{{{bare}}}"
-    else:
-        passes = f"convert-scf-to-cf,convert-gpu-to-rocdl{{{bare} chipset={gpu.cpu}}}"
-    verify(module, "after outlining")
-    run_passes(module, [f"gpu.module({passes},reconcile-unrealized-casts)"])
+    convert(module, gpu)
     word = ir.IntegerType.get_signless(64)
     relaxed, scope = ir.IntegerAttr.get(word, _MONOTONIC), "device" if gpu.name == "cuda" else "agent"
     for op in descendants(module):
@@ -51,11 +46,19 @@ def lower(module: ir.Module, gpu: GpuTarget, dynamic: Collection[str] = ()) -> N
         elif op.name in ("llvm.atomicrmw", "llvm.cmpxchg"):  # they order nothing else, so they need no fence
             op.attributes["ordering" if op.name == "llvm.atomicrmw" else "success_ordering"] = relaxed
             op.attributes["syncscope"] = ir.StringAttr.get(scope)
-    if dynamic:
-        _use_dynamic_memory(module, dynamic)
 
 
-def _use_dynamic_memory(module: ir.Module, kernels: Collection[str]) -> None:
+def convert(module: ir.Module, gpu: Target) -> None:
+    bare = "use-bare-ptr-memref-call-conv=1"
+    if gpu.name == "cuda":
+        passes = f"convert-nvgpu-to-nvvm,convert-scf-to-cf,convert-gpu-to-nvvm{{{bare}}}"
+    else:
+        passes = f"convert-scf-to-cf,convert-gpu-to-rocdl{{{bare} chipset={gpu.cpu}}}"
+    verify(module, "after outlining")
+    run_passes(module, [f"gpu.module({passes},reconcile-unrealized-casts)"])
+
+
+def use_dynamic_memory(module: ir.Module, kernels: Collection[str]) -> None:
     """The workgroup arrays of these kernels become parts of one external array, whose size a launch gives."""
     device, parse = module.body.operations[0].operation, ir.Attribute.parse
     symbols, name = ir.SymbolTable(device), {"global_name": ir.FlatSymbolRefAttr.get(DYNAMIC_MEMORY)}
@@ -82,6 +85,12 @@ def _use_dynamic_memory(module: ir.Module, kernels: Collection[str]) -> None:
                 op.result.replace_all_uses_with(part)
                 op.erase()
                 symbols.erase(array)
+
+
+def erase(module: ir.Module, kernels: Collection[str]) -> None:
+    symbols = ir.SymbolTable(module.body.operations[0].operation)
+    for kernel in kernels:
+        symbols.erase(symbols[kernel])
 
 
 def _call_intrinsic(op: ir.Operation) -> None:

@@ -17,7 +17,9 @@ from indexing.work import WorkDimensions
 class Prototype:
     """One launch of the plan `kernel`. `arguments` has the number of each of the plan's buffers that it uses.
 
-    `dynamic_bytes` is all of `workgroup_bytes` if the launch has to ask for them, and else zero.
+    `dynamic_bytes` is all of `workgroup_bytes` if the launch has to ask for them, and else zero. The threads of a
+    group work jointly if they have workgroup memory or a barrier. The groups of a `cooperative` launch are all
+    resident at once, and it may have fewer than `grid` says.
     """
 
     symbol: str
@@ -27,6 +29,10 @@ class Prototype:
     threads: int
     workgroup_bytes: int
     dynamic_bytes: int
+    is_joint: bool = False
+    copies_async: bool = False
+    size: int = 0  # its ops
+    cooperative: bool = False
 
 
 def outline(kernels: Iterable[ir.Module], gpu: GpuTarget) -> tuple[ir.Module, list[Prototype]]:
@@ -63,7 +69,9 @@ def _named(
     columns, rows, _, threads = (x.owner.attributes["value"].value for x in list(launch.operands)[:4])
     gpu.check(symbol, WorkDimensions(columns * rows, threads), size, len(arguments))
     dynamic = size if gpu.name == "cuda" and size > STATIC_BYTES else 0
-    return Prototype(symbol, kernel, tuple(arguments), (columns, rows), threads, size, dynamic)
+    names = [op.name for op in descendants(function)]
+    traits = bool(size) or "gpu.barrier" in names, "nvgpu.device_async_copy" in names, len(names)
+    return Prototype(symbol, kernel, tuple(arguments), (columns, rows), threads, size, dynamic, *traits)
 
 
 def children(block: ir.Block, name: str) -> Iterator[ir.Operation]:

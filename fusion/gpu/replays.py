@@ -7,6 +7,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from emitters.ir.schedule import forks
+from fusion.gpu.loops.layout import LoopLaunch
+from fusion.gpu.loops.teams import Team
 from fusion.planning.program import Adopt, Call, Copy, Loop, Operation, Switch
 
 # Estimates. A graph's launch costs the host about as much as two or three of a kernel. A long graph delays its first
@@ -44,20 +46,23 @@ def with_replays(operations: Sequence[Operation]) -> tuple[Operation, ...]:
             grouped.append(
                 replace(operation, condition=with_replays(operation.condition), body=with_replays(operation.body))
             )
-        else:
-            assert isinstance(operation, Switch)
+        elif isinstance(operation, Switch):
             grouped.append(replace(operation, branches=tuple(map(with_replays, operation.branches))))
+        else:
+            grouped.append(operation)
     close_run()
     return tuple(grouped)
 
 
 def count_launches(operations: Sequence[Operation]) -> float:
-    """How many launches and copies the operations make, or infinity if that depends on a value."""
+    """How many launches and copies the operations make, or infinity if they cannot be recorded as one graph."""
     total = 0.0
     for operation in operations:
         if isinstance(operation, Call):
             total += min(len(forks(operation.plan.schedule)), _MOST_LAUNCHES)  # one call is never split
-        elif isinstance(operation, Copy):
+        elif isinstance(operation, LoopLaunch) and operation.team is Team.GRID:
+            return math.inf  # not every kind of graph may hold a cooperative launch
+        elif isinstance(operation, Copy | LoopLaunch):
             total += 1
         elif isinstance(operation, Loop) and operation.trips is not None:
             total += operation.trips and operation.trips * count_launches(operation.body)

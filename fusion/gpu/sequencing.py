@@ -13,12 +13,13 @@ from mlir import ir
 
 from emitters.ir.target import Config
 from emitters.values.builder import Value, new_context
-from fusion.gpu.description import Launches
+from fusion.gpu.launches import Launches
+from fusion.gpu.loops.layout import LoopLaunch
 from fusion.gpu.replays import Replay, count_launches, with_replays
 from fusion.native.pointers import PointerBuilder, pointer_type
-from fusion.native.sequencer import Sequencer
+from fusion.native.sequencer import CountingSequencer
 from fusion.native.system import WORD
-from fusion.planning.program import ARENA_ALIGNMENT, Adopt, Buffer, Call, Copy, Loop, Operation, Program, Space, walk
+from fusion.planning.program import ARENA_ALIGNMENT, Adopt, Buffer, Call, Copy, Loop, Operation, Space, walk
 from fusion.runtime.abi import MAIN
 from fusion.runtime.library import ObjectCode
 from fusion.runtime.records import record
@@ -46,10 +47,10 @@ class HostCode:
     launches: float
 
 
-def compile_driver(program: Program, launches: Launches) -> HostCode:
-    """`program` must be resident: none of its buffers is on the host's stack or in its code."""
+def compile_driver(launches: Launches) -> HostCode:
+    program = launches.program
     with new_context(), ir.Location.unknown():
-        shared = _Shared(program, launches, Config(resolve_target("host")))
+        shared = _Shared(launches, Config(resolve_target("host")))
         shared.define(MAIN).finish(with_replays(program.operations))
         code = compile_objects([shared.module], shared.config)
     arena_bytes = shared.spare + round_up(shared.spare_bytes, ARENA_ALIGNMENT)
@@ -59,11 +60,16 @@ def compile_driver(program: Program, launches: Launches) -> HostCode:
 class _Shared:
     """Two carries trade places through `spare_bytes` at offset `spare` of the arena."""
 
-    def __init__(self, program: Program, launches: Launches, config: Config) -> None:
-        self.program, self.launches, self.config, self.module = program, launches, config, ir.Module.create()
+    def __init__(self, launches: Launches, config: Config) -> None:
+        self.program, self.launches, self.config, self.module = (
+            launches.program,
+            launches.of,
+            config,
+            ir.Module.create(),
+        )
         self.keys: list[int] = []
-        self.spare, self.spare_bytes = program.arena_bytes, 0
-        self.most_arguments = max((len(buffers) for each in launches.values() for _, buffers in each), default=0)
+        self.spare, self.spare_bytes = self.program.arena_bytes, 0
+        self.most_arguments = max((len(buffers) for each in launches.of.values() for _, buffers in each), default=0)
 
     def define(self, name: str) -> _DeviceSequencer:
         builder = PointerBuilder(
@@ -73,12 +79,11 @@ class _Shared:
         return _DeviceSequencer(self, builder)
 
 
-class _DeviceSequencer(Sequencer):
+class _DeviceSequencer(CountingSequencer):
     def __init__(self, shared: _Shared, builder: PointerBuilder) -> None:
         super().__init__(builder, shared.program)
         self.shared, self.host = shared, builder.arguments[3]
         self.launched = builder.alloca(WORD * shared.most_arguments, WORD)
-        self.trips_left: dict[Loop, ir.Value] = {}
 
     def finish(self, operations: Sequence[Operation]) -> None:
         self._sequence(operations)
@@ -99,10 +104,12 @@ class _DeviceSequencer(Sequencer):
         for operation in operations:
             if isinstance(operation, Replay):
                 self._replay(operation)
+            elif isinstance(operation, LoopLaunch):
+                self._call(operation)
             else:
                 self._operation(operation)
 
-    def _call(self, call: Call) -> None:
+    def _call(self, call: Call | LoopLaunch) -> None:
         for kernel, buffers in self.shared.launches[call]:
             self._enqueue("launch", kernel, self._fill(self.launched, [*map(self._address, buffers)]))
 
@@ -120,20 +127,6 @@ class _DeviceSequencer(Sequencer):
 
     def _read(self, buffer: Buffer, dtype: DType) -> Value:
         return self._enqueue("read", self._address(buffer), dtype.bytes).to(dtype)
-
-    def _loop(self, loop: Loop) -> None:
-        if loop.trips is not None:
-            self.trips_left[loop] = self.builder.alloca(WORD, WORD)
-            self.builder.store(self.trips_left[loop], self.builder.constant(loop.trips, S64).raw)
-        super()._loop(loop)
-
-    def _condition(self, loop: Loop) -> Value:
-        """The host counts the trips of a counted loop, whose condition is never launched."""
-        if loop.trips is None:
-            return super()._condition(loop)
-        left = self.builder.load(self.trips_left[loop], S64)
-        self.builder.store(self.trips_left[loop], (left - 1).raw)
-        return left > 0
 
     def _replay(self, replay: Replay) -> None:
         """The run becomes a function that finds every address that can change from call to call in its key."""
@@ -155,7 +148,7 @@ class _DeviceSequencer(Sequencer):
     def _buffers(self, operations: Sequence[Operation]) -> list[Buffer]:
         found: list[Buffer] = []
         for operation in walk(operations):
-            if isinstance(operation, Call):
+            if isinstance(operation, Call | LoopLaunch):
                 found += (buffer for _, buffers in self.shared.launches[operation] for buffer in buffers)
             elif isinstance(operation, Copy | Adopt):
                 found += operation.target, operation.source

@@ -68,14 +68,14 @@ class PointerBuilder(Builder):
     def address_of(self, name: str) -> ir.Value:
         return self.op("llvm.mlir.addressof", [], [pointer_type()], {"global_name": self._symbol(name)}).result
 
-    def offset(self, pointer: ir.Value, offset: int) -> ir.Value:
-        if not offset:
+    def offset(self, pointer: ir.Value, offset: Value | int) -> ir.Value:
+        if isinstance(offset, int) and not offset:
             return pointer
         attributes = {
             "elem_type": self.attribute("i8"),
             "rawConstantIndices": self.attribute(f"array<i32: {_DYNAMIC_INDEX}>"),
         }
-        operands = [pointer, self.constant(offset, S64).raw]
+        operands = [pointer, (offset if isinstance(offset, Value) else self.constant(offset, S64)).raw]
         return self.op("llvm.getelementptr", operands, [pointer.type], attributes).result
 
     def load(self, pointer: ir.Value, dtype: DType) -> Value:

@@ -10,7 +10,7 @@ from mlir import ir
 from emitters.values.builder.value import Value
 from fusion.native.pointers import PointerBuilder, pointer_type
 from fusion.planning.program import Adopt, Buffer, Call, Copy, Loop, Operation, Program, Space, Switch
-from hlo.dtypes import PRED, S32, DType
+from hlo.dtypes import PRED, S32, S64, DType
 
 
 class Sequencer(ABC):
@@ -130,3 +130,24 @@ class Sequencer(ABC):
             with builder.when(~(in_the_way | builder.same(current, home))):
                 self._copy(home, current, size)
             strays = [(to, builder.choose(c, current, at)) for c, (to, at) in zip(clashes, strays, strict=True)]
+
+
+class CountingSequencer(Sequencer):
+    """It counts the trips of a counted loop itself, and never runs that loop's condition."""
+
+    def __init__(self, builder: PointerBuilder, program: Program) -> None:
+        super().__init__(builder, program)
+        self.trips_left: dict[Loop, ir.Value] = {}
+
+    def _loop(self, loop: Loop) -> None:
+        if loop.trips is not None:
+            self.trips_left[loop] = self.builder.alloca(S64.bytes, S64.bytes)
+            self.builder.store(self.trips_left[loop], self.builder.constant(loop.trips, S64).raw)
+        super()._loop(loop)
+
+    def _condition(self, loop: Loop) -> Value:
+        if loop.trips is None:
+            return super()._condition(loop)
+        left = self.builder.load(self.trips_left[loop], S64)
+        self.builder.store(self.trips_left[loop], (left - 1).raw)
+        return left > 0

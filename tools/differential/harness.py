@@ -185,7 +185,8 @@ def _check_on_gpu(compiled: Callable[[], Executable], arrays: list[np.ndarray], 
         for number, (got, value) in enumerate(zip(executable(*arrays), expected, strict=True)):
             if wrong := difference(got, value):
                 raise MismatchError(f"result {number}: {wrong}")
-    return [kernel.emitter for kernel in executable.kernels]
+    places = (loop.form.rpartition("; ")[2] for loop in executable.artifact.loops)
+    return [*(kernel.emitter for kernel in executable.kernels), *(f"loops ({place})" for place in places)]
 
 
 def _through_text(computation: Computation) -> Module:

@@ -22,7 +22,7 @@ from unittest import mock
 
 from fusion import targets
 from fusion.gpu import llvm_exits
-from tools.gpu_emulator.machine import Machine, Memory
+from tools.gpu_emulator.machine import UNITS, Machine, Memory
 
 _ERRORS = {
     1: b"CUDA_ERROR_INVALID_VALUE",
@@ -35,6 +35,7 @@ _ERRORS = {
     401: b"CUDA_ERROR_ILLEGAL_STATE",
     500: b"CUDA_ERROR_NOT_FOUND",
     719: b"CUDA_ERROR_LAUNCH_FAILED",
+    720: b"CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE",
     900: b"CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED",
 }
 _FIRST_CONTEXT = 0xC0
@@ -73,6 +74,7 @@ _IN_CONTEXT = {
     "cuMemcpyDtoHAsync_v2": ("_download", c_void_p, _Address, c_size_t, _Handle),
     "cuMemcpyDtoDAsync_v2": ("_copy", _Address, _Address, c_size_t, _Handle),
     "cuLaunchKernel": ("_launch", _Handle, *[c_uint] * 7, _Handle, POINTER(POINTER(_Address)), c_void_p),
+    "cuLaunchCooperativeKernel": ("_launch_together", _Handle, *[c_uint] * 7, _Handle, POINTER(POINTER(_Address))),
     "cuStreamCreate": ("_create_stream", _Out, c_uint),
     "cuStreamDestroy_v2": ("_destroy_stream", _Handle),
     "cuStreamSynchronize": ("_synchronize", _Handle),
@@ -125,7 +127,7 @@ class FakeCuda:
     """
 
     def __init__(self, devices: int = 1, memory_bytes: int = 1 << 30) -> None:
-        self.attributes = {1: 1024, 5: 2**31 - 1, 6: 65535, 75: 8, 76: 0, 97: 163 << 10}
+        self.attributes = {1: 1024, 5: 2**31 - 1, 6: 65535, 16: UNITS, 75: 8, 76: 0, 97: 163 << 10}
         self.devices, self.memory, self.pinned, self.memory_bytes = devices, Memory(), Memory(), memory_bytes
         self.calls, self.launches, self.retained = list[str](), Counter[int](), Counter[int]()
         self.objects: dict[int, tuple[int, Any]] = {}
@@ -225,14 +227,19 @@ class FakeCuda:
         _require(attribute == 8 and value <= self.attributes[97])
         self._get(function, _Function).dynamic_limit = value
 
-    def _launch(self, handle: int, *rest: Any) -> None:
+    def _launch_together(self, handle: int, columns: int, *rest: Any) -> None:
+        _require(columns <= self.attributes[16], 720)
+        self._launch(handle, columns, *rest, None, cooperative=True)
+
+    def _launch(self, handle: int, *rest: Any, cooperative: bool = False) -> None:
         x, y, z, threads, *others, dynamic, stream, parameters, extra = rest
         function = self._get(handle, _Function)
         addresses = [parameters[n][0] for n in range(len(function.machine.module.kernels[function.symbol].argtypes))]
         _require([z, *others] == [1, 1, 1] and x * y * threads and dynamic <= function.dynamic_limit and not extra)
         _require(all(map(self.memory.holds, addresses)))
         self.launches[stream or 0] += 1
-        self._enqueue(stream, partial(function.machine.launch, function.symbol, (x, y), threads, addresses, dynamic))
+        launch = function.symbol, (x, y), threads, addresses, dynamic, cooperative
+        self._enqueue(stream, partial(function.machine.launch, *launch))
 
     # Memory
 

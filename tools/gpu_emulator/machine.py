@@ -9,20 +9,23 @@ from __future__ import annotations
 import ctypes
 import itertools
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 from greenlet import getcurrent, greenlet
 
-from fusion.devices.launcher import dynamic_bytes
+from fusion.devices.launcher import dynamic_bytes, grid_on, is_cooperative
 from tools.gpu_emulator.intrinsics import EmulationError, aligned, alone, together
-from tools.gpu_emulator.retarget import DYNAMIC_ROOM, SLOT, SLOTS, HostModule
+from tools.gpu_emulator.retarget import DYNAMIC_ROOM, POLL, SLOT, SLOTS, HostModule
 
 _POISON = 0xFF  # in every byte, this is NaN in each float type
 _ALIGNMENT = 256
 _BARRIERS = ("nvvm.barrier.cta.sync.aligned.all", "amdgcn.s.barrier")
+_COUNTED_BARRIER = "nvvm.barrier.cta.sync.aligned.count"
+UNITS = 3  # multiprocessors: few, so that the groups of a cooperative launch each take several turns
+_ABANDONED: list[_Thread] = []  # those that would poll for ever
 
 
 class Memory:
@@ -58,21 +61,39 @@ class Machine:
         self._order = -1 if backwards else 1
 
     def launch(
-        self, symbol: str, grid: Sequence[int], threads: int, addresses: Sequence[int], dynamic: int = 0
+        self,
+        symbol: str,
+        grid: Sequence[int],
+        threads: int,
+        addresses: Sequence[int],
+        dynamic: int = 0,
+        cooperative: bool = False,
     ) -> None:
         run, position = partial(self.module.kernels[symbol], *addresses), self.module.position
-        if threads % self.subgroup:
+        if threads % self.subgroup and threads > 1:
             raise EmulationError(f"a group of {threads} threads ends in a partial subgroup")
-        for position[2], position[1] in list(itertools.product(range(grid[1]), range(grid[0])))[:: self._order]:
-            if symbol in self.module.hooked:
-                self._group(run, threads)
-                if self.module.dynamic:
-                    beyond = ctypes.string_at(self.module.dynamic + dynamic, DYNAMIC_ROOM - dynamic)
-                    if beyond.count(_POISON) < len(beyond):
-                        raise EmulationError(f"{symbol} wrote past the {dynamic} bytes of workgroup memory that it got")
-            else:
+        position[3], places = grid[0], list(itertools.product(range(grid[1]), range(grid[0])))[:: self._order]
+        if symbol not in self.module.hooked:
+            for position[2], position[1] in places:
                 for position[0] in range(threads)[:: self._order]:
                     run()
+            return
+        groups = (self._group(run, threads, place, symbol, dynamic) for place in places)
+        for resident in [list(groups)] if cooperative else ([group] for group in groups):
+            self._run_together(resident)
+
+    @staticmethod
+    def _run_together(groups: list[Generator[int, None, None]]) -> None:
+        """Each group runs as far as it can before the next. It pauses when it polls, and says how far it has come."""
+        reached: dict[Generator[int, None, None], int | None] = dict.fromkeys(groups, -1)
+        try:
+            while reached:
+                before, reached = reached, {group: n for group in reached if (n := next(group, None)) is not None}
+                if reached == before:
+                    raise EmulationError("groups wait for others that never arrive")
+        finally:
+            for group in groups:
+                group.close()
 
     @staticmethod
     def _hook(name: str, slots: int) -> None:
@@ -80,28 +101,45 @@ class Machine:
         result = getcurrent().parent.switch((name, ctypes.string_at(slots, SLOT * SLOTS)))
         ctypes.memmove(slots, result, len(result))
 
-    def _group(self, run: Callable[[], None], count: int) -> None:
-        for address, size in self.module.shared:
+    def _group(
+        self, run: Callable[[], None], count: int, place: tuple[int, int], symbol: str, dynamic: int
+    ) -> Generator[int, None, None]:
+        module, threads = self.module, [_Thread(number, run) for number in range(count)]
+        for address, size in module.shared:
             ctypes.memset(address, _POISON, size)
-        threads = [_Thread(number, run) for number in range(count)]
+        module.position[2], module.position[1] = place
         try:
-            self._schedule(threads)
+            for barriers in self._schedule(threads):
+                saved = [ctypes.string_at(*array) for array in module.shared]
+                yield barriers
+                module.position[2], module.position[1] = place
+                for (address, size), data in zip(module.shared, saved, strict=True):
+                    ctypes.memmove(address, data, size)
         finally:  # an exception cannot unwind native frames, so an abandoned thread must run to its end
             for thread in threads:
-                self.module.position[0] = thread.number
-                while thread.greenlet:
-                    thread.greenlet.switch(b"")
+                module.position[0] = thread.number
+                while thread.greenlet and (thread.greenlet.switch(b"") or [None])[0] != POLL:
+                    pass
+                _ABANDONED.extend([thread] if thread.greenlet else [])
+        beyond = ctypes.string_at(module.dynamic + dynamic, DYNAMIC_ROOM - dynamic) if module.dynamic else b""
+        if beyond.count(_POISON) < len(beyond):
+            raise EmulationError(f"{symbol} wrote past the {dynamic} bytes of workgroup memory that it got")
 
-    def _schedule(self, threads: list[_Thread]) -> None:
-        count = len(threads)
-        while True:
-            for first in range(0, count, self.subgroup)[:: self._order]:
-                self._until_barrier(threads[first : first + self.subgroup])
-            waiting = sum(thread.request is not None for thread in threads)
-            if not waiting:
-                return
-            if waiting < count:
-                raise EmulationError(f"only {waiting} of {count} threads reach a barrier")
+    def _schedule(self, threads: list[_Thread]) -> Iterator[int]:
+        """It gives the number of barriers so far whenever a thread polls."""
+        ready, barriers = threads, 0
+        while ready:
+            for first in range(0, len(ready), self.subgroup)[:: self._order]:
+                self._until_barrier(ready[first : first + self.subgroup])
+            waiting = [thread for thread in threads if thread.request]
+            if ready := [thread for thread in waiting if thread.request[0] == POLL]:
+                yield barriers
+                continue
+            counted = [thread for thread in waiting if thread.request[0] == _COUNTED_BARRIER]
+            ready, barriers = counted or waiting, barriers + 1
+            needed = {struct.unpack_from("I", each.request[1], SLOT)[0] for each in counted} or {len(threads)}
+            if ready and needed != {len(ready)}:
+                raise EmulationError(f"only {len(ready)} of {max(needed)} threads reach a barrier")
 
     def _until_barrier(self, threads: list[_Thread]) -> None:
         results = [b""] * len(threads)
@@ -109,7 +147,7 @@ class Machine:
             for thread, result in list(zip(threads, results, strict=True))[:: self._order]:
                 self._resume(thread, result)
             names = {thread.request and thread.request[0] for thread in threads}
-            if names <= {None, *_BARRIERS}:
+            if names <= {None, POLL, *_BARRIERS} or names == {_COUNTED_BARRIER}:
                 return
             if len(names) > 1:
                 raise EmulationError(f"a subgroup diverges at {sorted(filter(None, names))}")
@@ -131,6 +169,8 @@ class Machine:
         if name.startswith("nvvm.cp.async.c") and "shared.global" in name:
             size = int(name.rpartition(".")[2])
             target, source = (aligned(address, size) for address in struct.unpack_from("QQ", slots))
+            if any(0 <= source - start < extent for start, extent in self.module.shared):
+                raise EmulationError("an asynchronous copy reads workgroup memory")
             ctypes.memset(target, _POISON, size)
             thread.started.append((target, source, size))
         elif name == "nvvm.cp.async.commit.group":
@@ -163,7 +203,8 @@ class EmulatedDevice(Memory):
 
     def launch(self, kernel: int, addresses: Sequence[int]) -> None:
         own = self._kernels[kernel]
-        self._machine.launch(own["symbol"], own["grid"], own["threads"], addresses, dynamic_bytes(own))
+        sizes = grid_on(UNITS, own), own["threads"]
+        self._machine.launch(own["symbol"], *sizes, addresses, dynamic_bytes(own), is_cooperative(own))
 
     def wait(self) -> None:
         """Every launch has finished by the time it returns."""

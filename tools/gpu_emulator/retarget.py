@@ -19,11 +19,13 @@ _POSITIONS = {
     "nvvm.read.ptx.sreg.tid.x": 0,
     "nvvm.read.ptx.sreg.ctaid.x": 1,
     "nvvm.read.ptx.sreg.ctaid.y": 2,
+    "nvvm.read.ptx.sreg.nctaid.x": 3,
     "amdgcn.workitem.id.x": 0,
     "amdgcn.workgroup.id.x": 1,
     "amdgcn.workgroup.id.y": 2,
 }
 _Hook = ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.c_void_p)
+POLL, _POLL = "nvvm.emulated.poll", re.compile(r"(?m)^  %\S+ = load atomic ")
 _SHARED = re.compile(r"^@([\w.]+) = internal (?:unnamed_addr )?addrspace\(3\) global", re.MULTILINE)
 
 
@@ -33,9 +35,11 @@ class HostModule:
     def __init__(self, text: str, hook: Callable[[str, int], None]) -> None:
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()
-        self.position = (ctypes.c_int32 * 3)()
+        self.position = (ctypes.c_int32 * 4)()
         self._names: list[str] = []
         self._hook = _Hook(lambda number, slots: hook(self._names[number], slots))
+        if _POLL.search(text):  # a thread that waits for another group must let that one run
+            text = _POLL.sub(rf"  call void @llvm.{POLL}()\n\g<0>", text) + f"\ndeclare void @llvm.{POLL}()\n"
         original = llvm.parse_assembly(text)
         definitions = [self._define(f) for f in original.functions if re.match(r"llvm\.(nvvm|amdgcn)\.", f.name)]
         kernels = [function for function in original.functions if not function.is_declaration]

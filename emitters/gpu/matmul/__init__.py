@@ -85,6 +85,8 @@ def plan(fusion: Fusion, backend: Backend) -> KernelPlan | Refusal:
     accumulator = nanokernel.claims(op) and accumulator_of(op)
     if not accumulator:
         return Refusal(f"{op.name} is not a product that is large enough")
+    if gpu.threads < THREADS:
+        return Refusal(f"its tiles take {THREADS} threads, and a group has {gpu.threads}")
     if len(fusion.stages) > 1 and not _has_epilogue(fusion):
         return Refusal(f"what follows {op.name} does not read it index for index")
     if op.opcode == "attention":

@@ -29,7 +29,7 @@ from indexing.rounding import power_of_two_above
 
 _ROUNDS, _HELD = 3, 8
 # Estimates.
-_LONGEST_IN_THREAD = 16
+LONGEST_IN_THREAD = 16
 _MOST_MEMBERS = 512
 _LEAST_HEAT, _HEAT_PER_WINNER = 512, 16  # records that compete for the best k of a long row
 
@@ -108,7 +108,7 @@ class Sorter:
 
     def schedule(self, source: Source, sink: Sink) -> Schedule:
         length, kept, capacity = source.length, sink.length, self.capacity
-        if length <= _LONGEST_IN_THREAD:
+        if length <= LONGEST_IN_THREAD:
             return self._in_threads(source, sink)
         heat = min(capacity, max(_LEAST_HEAT, power_of_two_above(_HEAT_PER_WINNER * kept)))
         if 4 * kept <= heat and length > min(capacity, 4 * heat):  # only the best of each heat go on

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from fusion.devices.launcher import PADDING, Context, CudaModule, LaunchError, dynamic_bytes
+from fusion.devices.launcher import PADDING, Context, CudaModule, LaunchError, dynamic_bytes, is_cooperative
 from fusion.gpu.cuda import records, runtime
 from fusion.native.system import WORD
 from fusion.runtime.abi import MAIN
@@ -129,8 +129,10 @@ class LoadedModule:
             card.upload(self._constants.address, np.frombuffer(artifact.constants, np.uint8))
             card.wait()
         kernels = [
-            records.Kernel(function.value, *own["grid"], own["threads"], dynamic_bytes(own), len(own["arguments"]))
-            for function, own in zip(module.functions, description["kernels"], strict=True)
+            records.Kernel(
+                function.value, *grid, own["threads"], dynamic_bytes(own), len(own["arguments"]), is_cooperative(own)
+            )
+            for function, grid, own in zip(module.functions, module.grids, description["kernels"], strict=True)
         ]
         replays = [records.Replay(each.shape[1] - head, each.ctypes.data) for each in graphs]
         self._tables = (records.Kernel * len(kernels))(*kernels), (records.Replay * len(replays))(*replays)

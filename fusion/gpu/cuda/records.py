@@ -8,7 +8,8 @@ from fusion.runtime.records import record
 # The driver's functions that native code calls, by the names that libcuda exports for cuda.h's macros.
 NATIVE_CALLS = (
     *("cuCtxPushCurrent_v2", "cuCtxPopCurrent_v2", "cuGetErrorName"),
-    *("cuLaunchKernel", "cuMemcpyDtoDAsync_v2", "cuMemcpyDtoHAsync_v2", "cuStreamSynchronize"),
+    *("cuLaunchKernel", "cuLaunchCooperativeKernel"),
+    *("cuMemcpyDtoDAsync_v2", "cuMemcpyDtoHAsync_v2", "cuStreamSynchronize"),
     *("cuStreamIsCapturing", "cuStreamBeginCapture_v2", "cuStreamEndCapture"),
     *("cuGraphInstantiateWithFlags", "cuGraphLaunch", "cuGraphDestroy", "cuGraphExecDestroy"),
 )
@@ -18,7 +19,7 @@ GRAPHS_PER_REPLAY = 8
 
 # The call that has set `busy` may use `capture_stream`, the page-locked word at `pinned`, `clock` and any `Graph`.
 Card = record("Card", "context capture_stream pinned busy clock " + " ".join(NATIVE_CALLS))
-Kernel = record("Kernel", "function columns rows threads dynamic_bytes arguments")
+Kernel = record("Kernel", "function columns rows threads dynamic_bytes arguments cooperative")
 # `graphs` points to `GRAPHS_PER_REPLAY` records, each followed by its key of `words` addresses.
 Replay = record("Replay", "words graphs")
 # `used` is the clock of its last use, or 0. `executable` is 0 until its key comes a second time.

@@ -90,7 +90,11 @@ def _launch(call: _Call, number: Value, addresses: Value) -> Value:
     with b.count(0, kernel["arguments"]) as n:
         b.store(parameters + n * WORD, addresses + n * WORD)
     sizes = kernel["columns"], kernel["rows"], 1, kernel["threads"], 1, 1, kernel["dynamic_bytes"]
-    return call.cuda("cuLaunchKernel", kernel["function"], *sizes, call["stream"], parameters, 0)
+    with b.when(kernel["cooperative"].ne(0)):
+        call.cuda("cuLaunchCooperativeKernel", kernel["function"], *sizes, call["stream"], parameters)
+    with b.when(kernel["cooperative"].eq(0)):
+        call.cuda("cuLaunchKernel", kernel["function"], *sizes, call["stream"], parameters, 0)
+    return call["status"]
 
 
 def _copy(call: _Call, target: Value, source: Value, size: Value) -> Value:

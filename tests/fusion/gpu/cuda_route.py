@@ -76,12 +76,23 @@ def test_eager_ops_and_empty_arrays():
 
 def test_a_scan_of_a_thousand_trips_reads_nothing():
     check(lambda xs: lax.scan(lambda c, x: (c * 0.9 + x, c), 0.0, xs), np.sin(np.arange(1000, dtype=np.float32)))
-    assert not PLUGIN or PLUGIN.driver.calls.count("cuLaunchKernel") < 500
+    assert not PLUGIN or PLUGIN.driver.calls.count("cuLaunchKernel") <= 2
 
 
-def test_a_while_loop_reads_its_condition_once_a_trip():
-    text = check(lambda x: lax.while_loop(lambda x: x.max() < 9, lambda x: x[::-1] * 2, x), X, reads=5)
-    assert "captured" not in text
+@pytest.mark.parametrize(("disable", "reads"), [("", 0), ("iterate", 5)])
+def test_a_while_loop_reads_its_condition_only_if_the_host_launches_its_trips(monkeypatch, disable, reads):
+    monkeypatch.setenv("FUSION_DISABLE", disable)
+    text = check(lambda x: lax.while_loop(lambda x: x.max() < 9, lambda x: x[::-1] * 2, x), X, reads=reads)
+    assert ("captured" in text) == (not reads)
+
+
+def test_an_ensemble_is_one_launch_and_the_log_says_so(capfd, monkeypatch):
+    def halve(x):
+        return lax.while_loop(lambda x: x > 0.1, lambda x: x / 2, x)
+
+    monkeypatch.setenv("FUSION_LOG", "1")
+    check(jax.vmap(halve), X * 50)
+    assert "one launch, with a thread for each" in capfd.readouterr().err
 
 
 @pytest.mark.parametrize("index", [-1, 0, 1, 7])
@@ -172,6 +183,7 @@ def test_an_executable_takes_and_gives_jaxs_arrays():
 @emulated
 def test_under_xlas_capture_the_launches_are_plain(monkeypatch):
     monkeypatch.setattr(PLUGIN, "captures", True)
+    monkeypatch.setenv("FUSION_DISABLE", "iterate")
     function = jax.jit(lambda x: lax.fori_loop(0, 40, lambda i, x: x[::-1] + i, x))
     for scale in range(4):
         np.testing.assert_allclose(function(X * scale), X * scale + 780, rtol=1e-6)

@@ -16,14 +16,17 @@ from jax import lax
 import fusion
 from fusion.devices import launcher
 from fusion.gpu.cuda import cards, dlpack, records
+from fusion.gpu.loops import teams
 from fusion.gpu.resources import find_ptxas
 from tools.gpu_emulator.fake_cuda import FUNCTIONS
+from tools.gpu_emulator.machine import UNITS
 
 X = np.linspace(-1, 1, 80, dtype=np.float32)
 
 
 def on_cuda(function, *arguments):
-    return fusion.compile(jax.jit(function).lower(*arguments), target="cuda")
+    """Without `iterate`, loops are the driver's."""
+    return fusion.compile(jax.jit(function).lower(*arguments), target="cuda", disable=["iterate"])
 
 
 def assert_right(results, function, *arguments):
@@ -51,6 +54,19 @@ def test_two_carries_trade_places_after_an_odd_number_of_trips(driver):
         fake.calls.clear()
         assert_right(executable(X, -X, n), function, X, -X, n)
         assert fake.calls.count("cuMemcpyDtoHAsync_v2") == n + 1 + 2
+
+
+def test_a_large_coupled_loop_is_one_cooperative_launch_that_the_card_can_hold(driver, monkeypatch):
+    def function(x):
+        return lax.while_loop(lambda x: x.max() < 3, lambda x: x[::-1] * 2, x)
+
+    monkeypatch.setattr(teams, "_team", lambda *_: teams.Team.GRID)
+    fake, x = driver(), np.tile(X, 40)
+    executable = fusion.compile(jax.jit(function).lower(x), target="cuda")
+    assert executable.artifact.device_code.description["kernels"][-1]["grid"][0] > UNITS
+    for _ in range(2):  # the second finds the barrier's counter as the first left it
+        assert_right(executable(x), function, x)
+    assert fake.calls.count("cuLaunchCooperativeKernel") == fake.calls.count("cuMemcpyDtoHAsync_v2") == 2
 
 
 def chain(x):
