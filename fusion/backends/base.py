@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 from fusion.options import Options
 from fusion.planning.backend import PlanningBackend
@@ -21,6 +21,8 @@ Stage = tuple[str, str | bytes]  # its name and its text
 
 
 class CompilingBackend(PlanningBackend):
+    runs_on_host: ClassVar[bool] = True  # so that its kernels can be timed one by one, and linked into a C program
+
     @abstractmethod
     def generate(self, planned: Planned, options: Options, stopwatch: Stopwatch) -> Artifact:
         """Machine code for the kernels, and for whatever calls them."""

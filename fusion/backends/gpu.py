@@ -70,7 +70,7 @@ _LAUNCH_SECONDS, _BYTES_A_SECOND, _FLOPS = 2e-6, 2e12, 5e13  # round figures for
 
 
 class Gpu(GpuBackend, CompilingBackend):
-    relays_records = False
+    relays_records = runs_on_host = False
 
     def form_loops(self, entry: Computation) -> Computation:
         return form_loops(entry, self.config) if gpu_of(self.config).has_loop_kernels else entry

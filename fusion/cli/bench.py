@@ -12,6 +12,7 @@ from functools import partial
 
 import numpy as np
 
+from fusion.backends import backend_for
 from fusion.cli.arrays import random_arrays
 from fusion.cli.inputs import add_input_arguments, given_arrays, specialized_module
 from fusion.cli.ladder import run_ladder
@@ -57,7 +58,7 @@ def main(arguments: argparse.Namespace) -> int:
         raise FusionError("--seconds and --top must be finite and above 0")
     if arguments.ladder:
         return run_ladder(arguments, options)
-    if options.config().target.backend == "gpu":
+    if not backend_for(options.config()).runs_on_host:
         raise FusionError(f"bench measures a CPU's roofline, and {options.target} is a GPU")
     figure = plots.new_figure(arguments.plot, 12, 5) if arguments.plot else None
     given = given_arrays(arguments)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 from dataclasses import replace
 
+from fusion.backends import backend_for
 from fusion.cli.output import STANDARD_STREAM, write_output
 from fusion.cli.source import add_source_arguments, find_kernel, module_from, options_from, source_from
 from fusion.compiler import plan
@@ -31,7 +32,7 @@ def main(arguments: argparse.Namespace) -> int:
         raise FusionError("build writes two files, so -o must name a file")
     if options.profile:
         raise FusionError("a built module cannot be profiled: use fusion run --profile")
-    if options.config().target.backend == "gpu":
+    if not backend_for(options.config()).runs_on_host:
         raise FusionError(f"an object file holds CPU code: for target {options.target}, use fusion emit")
     planned = plan(module_from(source_from(arguments), arguments), options)
     if arguments.kernel:

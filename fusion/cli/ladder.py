@@ -7,6 +7,7 @@ import json
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 
+from fusion.backends import backend_for
 from fusion.cli.inputs import given_arrays, specialized_module
 from fusion.cli.limits import try_once
 from fusion.cli.output import write_output
@@ -22,7 +23,7 @@ from hlo.ir import Module
 
 def run_ladder(arguments: argparse.Namespace, options: Options) -> int:
     target = options.config().target
-    if arguments.trace or target.backend == "gpu":
+    if arguments.trace or not backend_for(options.config()).runs_on_host:
         raise FusionError("--ladder is for CPU targets, and writes no --trace")
     figure = plots.new_figure(arguments.plot, 7, 4.5) if arguments.plot else None
     given = given_arrays(arguments)

@@ -9,6 +9,7 @@ import time
 from dataclasses import replace
 from functools import partial
 
+from fusion.backends import backend_for
 from fusion.cli.arrays import random_arrays
 from fusion.cli.inputs import add_input_arguments, given_arrays, specialized_module
 from fusion.cli.limits import check_memory, try_once
@@ -43,7 +44,7 @@ def main(arguments: argparse.Namespace) -> int:
         raise FusionError("tuning records are kept in the cache, which is off: give --cache-dir")
     if options.variant != "auto":
         raise FusionError(f"tuning records apply to the variant auto, not {options.variant}")
-    if options.config().target.backend == "gpu":
+    if not backend_for(options.config()).runs_on_host:
         raise FusionError(f"only CPU targets can be tuned, not {options.target}")
     given = given_arrays(arguments)
     planned = plan(specialized_module(arguments, given), options)

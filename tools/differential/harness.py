@@ -100,7 +100,7 @@ class Setup:
 
     def config(self) -> Config:
         config = self.options().config()
-        if config.target.backend == "gpu":
+        if not backend_for(config).runs_on_host:
             return config
         fields: dict[str, Any] = dict(vars(config.target))
         if self.vector_bytes:
