@@ -11,6 +11,7 @@ from jax import lax
 import fusion
 from fusion import compiler
 from fusion.backends import backend_for
+from fusion.planning.loop_forms import loop_forms
 from fusion.planning.planned import Planned
 from fusion.planning.planner import plan_module
 from hlo.passes.pipeline import optimize
@@ -71,7 +72,7 @@ def test_a_staggered_stencil_with_walls_makes_a_number_of_trips_known_at_run_tim
 )
 def test_what_only_nearly_is_a_stencil_is_not_tiled(flaw):
     block = planned(lambda u: lax.fori_loop(0, 40, lambda _, u: flaw(u + jnp.roll(u, 1)), u), whole(100_000)).block
-    assert [IN_TIME in loop.form for loop in compiler.loop_forms(block)] == [False]
+    assert [IN_TIME in loop.form for loop in loop_forms(block, {})] == [False]
 
 
 @pytest.mark.parametrize("rows, columns", [(1003, 7), (600, 100)])
