@@ -22,7 +22,6 @@ from fusion.native.system import SystemBuilder
 from fusion.targets import resolve_target
 
 WORD = ctypes.c_int64
-_alive = []  # workers never end, so neither may their code and memory
 
 
 class Lines(NamedTuple):
@@ -51,7 +50,8 @@ class CountingPool:
             library = compile_modules([module], config)
         ctypes.CFUNCTYPE(None, WORD, WORD)(library.address("fusion_reset_pool"))(self._span.start, 1)
         self._fork_join = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 4)(library.address("fusion_fork_join"))
-        _alive.append((self, memory, touch, library))
+        # Workers never end, so their code and memory are leaked: a global would go when this module does.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object((self, memory, touch, library)))
 
     def count(self, threads):
         self._fork(threads)  # which starts the threads

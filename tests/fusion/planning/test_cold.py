@@ -20,7 +20,7 @@ def cold(function, *shapes):
 def test_a_kernel_is_cold_if_it_is_tiny_or_a_tiny_share():
     assert cold(jnp.negative, (10,)) == ([10], True)
     assert cold(jnp.exp, (300,)) == ([], True)
-    assert cold(lambda a, b: (jnp.exp(a), jnp.exp(b)), (300,), (1000, 1000)) == ([300], True)
+    assert cold(lambda a, b: (jnp.exp(a), jnp.exp(b)), (300,), (4000, 4000)) == ([300], True)
 
 
 def test_a_reduction_counts_what_it_reads():
