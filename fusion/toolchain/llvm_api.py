@@ -32,7 +32,8 @@ _LINKS = """
     CreateBuilderInContext GetBasicBlockTerminator GetElementType GetFirstBasicBlock GetFirstFunction
     GetFirstInstruction GetFirstUse GetInstructionParent GetModuleContext GetNextBasicBlock GetNextFunction
     GetNextInstruction GetNextUse GetPoison GetUser GlobalGetValueType Int32TypeInContext Int64TypeInContext
-    Int8TypeInContext Int16TypeInContext IsAConstant IsAPHINode IsAShuffleVectorInst TypeOf
+    Int8TypeInContext Int16TypeInContext IsAConstant IsAPHINode IsASelectInst IsAShuffleVectorInst IsAStoreInst
+    TypeOf
 """
 
 # The result, then the arguments.
@@ -184,6 +185,11 @@ def instructions_of(function: Ref) -> Iterator[Ref]:
     llvm = api()
     for block in chain(llvm.LLVMGetFirstBasicBlock(function), llvm.LLVMGetNextBasicBlock):
         yield from chain(llvm.LLVMGetFirstInstruction(block), llvm.LLVMGetNextInstruction)
+
+
+def users_of(value: Ref) -> Iterator[Ref]:
+    llvm = api()
+    return map(llvm.LLVMGetUser, chain(llvm.LLVMGetFirstUse(value), llvm.LLVMGetNextUse))
 
 
 def functions_of(module: Ref) -> Iterator[Ref]:

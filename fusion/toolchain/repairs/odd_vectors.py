@@ -10,13 +10,13 @@ from __future__ import annotations
 
 from emitters.ir.target import Target
 from fusion.targets import is_x86
-from fusion.toolchain.llvm_api import Ref, api, array, chain, functions_of, instructions_of
+from fusion.toolchain.llvm_api import Ref, api, array, chain, functions_of, instructions_of, users_of
 from fusion.toolchain.repairs.vector_editor import VectorEditor, is_odd
 from indexing.rounding import power_of_two_above
 
 
 def pad_odd_vectors(editor: VectorEditor, target: Target) -> None:
-    """Widen vectors of odd length to powers of two. Each remaining shuffle is also passed to `editor`."""
+    """Widen vectors of odd length to powers of two. Each remaining shuffle and select is also passed to `editor`."""
     widest = "avx512f" in target.features and target.vector_bytes == 64
     x86_bits = 512 if widest else 256 if "avx" in target.features else 128
     padder = _Padder(editor, x86_bits if is_x86(target) else 0)
@@ -44,6 +44,8 @@ class _Padder:
                 self._replace(op, self._phi(op, lanes), lanes)
             elif is_odd(lanes):
                 self._odd.append(op)
+            elif llvm.LLVMIsASelectInst(op):
+                self.editor.selects.append(op)
         for op in self._odd:
             self._cross_blocks(op)
 
@@ -125,7 +127,7 @@ class _Padder:
     def _cross_blocks(self, op: Ref) -> None:
         llvm, lanes = self.llvm, self.editor.lanes(op)
         home = llvm.LLVMGetInstructionParent(op)
-        users = dict.fromkeys(map(llvm.LLVMGetUser, chain(llvm.LLVMGetFirstUse(op), llvm.LLVMGetNextUse)))
+        users = dict.fromkeys(users_of(op))
         if not (far := [user for user in users if llvm.LLVMGetInstructionParent(user) != home]):
             return
         llvm.LLVMPositionBuilderBefore(self.builder, llvm.LLVMGetNextInstruction(op))

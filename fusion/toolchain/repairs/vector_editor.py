@@ -16,7 +16,7 @@ def is_odd(lanes: int) -> bool:
 
 
 class VectorEditor:
-    """`shuffles` lists those that were built or seen, so that a later rewrite need not walk the module again."""
+    """`shuffles` and `selects` list those that were built or seen, so that no later rewrite walks the module again."""
 
     def __init__(self, module: Ref) -> None:
         self.llvm, self.module = api(), module
@@ -25,6 +25,7 @@ class VectorEditor:
         self.word = self.llvm.LLVMInt32TypeInContext(self.context)
         self.byte = self.llvm.LLVMInt8TypeInContext(self.context)
         self.shuffles: list[Ref] = []
+        self.selects: list[Ref] = []
         self._lengths: dict[Ref, int] = {}
         self._constants: dict[tuple[int, ...], Ref] = {}
         self._intrinsics: dict[tuple[object, ...], tuple[Ref, Ref]] = {}
