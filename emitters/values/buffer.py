@@ -55,6 +55,7 @@ class Buffer:
     shape: Shape
     origin: Index = ()
     read_only: bool = field(default=False, kw_only=True)
+    searched: bool = field(default=False, kw_only=True)  # whether its lookups are likely the steps of a search
 
     def load(self, index: Index) -> Value:
         """The elements at `index`. A lane whose index is out of range gets some value, and never leaves the buffer.
@@ -82,7 +83,7 @@ class Buffer:
             if offset.low < 0 or offset.high >= size:
                 return self._gather(0, self.indices.value(offset).max(0).min(size - 1))
             if not base.terms and len(static) == 1 and [factor for _, factor in varying.terms] == [1]:
-                return self._look_up(self.indices.value(offset))
+                return (self._descend if self.searched else self._look_up)(self.indices.value(offset))
             return self._gather(self.indices.value(base), self.indices.value(offset - base))
         return self._run(base + int(static[0]), 1) if len(static) == 1 else self._pattern(base, static, wanted)
 
@@ -116,6 +117,15 @@ class Buffer:
         if offsets.lanes == 1:
             return self.memory.load(self.memory.builder.index(offsets) + base)
         return self.memory.gather(base, offsets)
+
+    def _descend(self, offsets: Value) -> Value:
+        """The lanes of a search start at one element, and those with nearby keys stay together until its last steps."""
+        memory, builder = self.memory, self.memory.builder
+        if offsets.lanes == 1 or memory.size < _LEAST_TABLE:
+            return self._gather(0, offsets)
+        first, like = offsets.lane(0), [builder.constant(0, memory.dtype, offsets.lanes)]
+        gathered, shared = lambda: [self._gather(0, offsets)], lambda: [memory.load(first).splat(offsets.lanes)]
+        return builder.branch(offsets.ne(first).any(), like, gathered, shared)[0]
 
     def _look_up(self, offsets: Value) -> Value:
         """Sorted queries mostly fall into one register's run of a table, which a load and a permute then serve."""

@@ -41,9 +41,13 @@ class KernelBuilder(Evaluator):
         super().__init__(builder, self.spec.index_bits)
         self.builder.function.attributes["arg_attrs"] = ir.ArrayAttr.get(list(map(self._promises, arguments)))
 
+        # A step of a search takes positions, and gives new ones.
+        given = shapes[: len(fusion.inputs)]
+        searches = any(new.dtype.is_integer and new.dims and new.shape in given for new in fusion.outputs)
+        memories = [Memory(builder, raw, s.dtype, s.size) for raw, s in zip(builder.arguments, shapes, strict=True)]
         buffers = [
-            Buffer(self.indices, Memory(self.builder, raw, shape.dtype, shape.size), shape, read_only=n not in written)
-            for n, (raw, shape) in enumerate(zip(self.builder.arguments, shapes, strict=True))
+            Buffer(self.indices, memory, shapes[n], read_only=n not in written, searched=searches)
+            for n, memory in enumerate(memories)
         ]
         self.stored.update(zip(fusion.inputs, buffers, strict=False))
         self.outputs = dict(zip(fresh, buffers[len(fusion.inputs) :], strict=False))

@@ -36,11 +36,16 @@ def _worth_hoisting(body: Computation) -> list[Instruction]:
             inputs = sum(footprint[operand] for operand in set(op.operands))
             footprint[op] = min(size, inputs) if op.kind in ("elementwise", "movement") or op.opcode == "iota" else size
 
+    def is_read_anyway(value: Instruction) -> bool:
+        return ops.splat_value(value) is not None or any(user not in footprint for user in body.users[value])
+
     needed, hoisted = {*body.roots, *body.effects}, []
     for op in reversed(body.instructions):
         if op not in needed:
             continue
         computed = op in footprint and op.opcode not in _FREE_TO_REPEAT
+        if op.opcode == "compare" and op.dims and all(map(is_read_anyway, op.operands)):
+            computed = False  # a stored predicate costs more to load and widen than a compare does
         if computed and op.shape.bytes <= max(footprint[op], _MAX_INFLATED_BYTES):
             hoisted.append(op)
         else:

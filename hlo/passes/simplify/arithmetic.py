@@ -119,6 +119,37 @@ def _compare(op: Instruction, graph: Graph) -> Outcome:
     return None
 
 
+def _nan_last(op: Instruction, _: Graph) -> Outcome:
+    """JAX searches in the total order of floats that have one zero and one NaN, which two plain compares give.
+
+    Scalars stay as they are, since the sort emitter looks for this form in a comparator.
+    """
+    if not op["total_order"] or not op.dims or op["direction"] in ("EQ", "NE"):
+        return None
+    x, y = map(_before_canonical, op.operands)
+    if x is None or y is None:
+        return None
+    x, y = (x, y) if op["direction"] in ("LT", "GE") else (y, x)
+    at_least = ops.elementwise("or", ops.compare("GE", x, y), ops.compare("NE", x, x))
+    return at_least if op["direction"] in ("GE", "LE") else ops.elementwise("not", at_least)
+
+
+def _before_canonical(value: Instruction) -> Instruction | None:
+    """The x of `select(x != x, NaN, select(x == 0, 0, x))`, with both constants positive."""
+
+    def is_test(op: Instruction, direction: str) -> bool:
+        return op.opcode == "compare" and op["direction"] == direction and not op["total_order"]
+
+    if value.opcode != "select" or (inner := value.operands[2]).opcode != "select":
+        return None
+    (is_nan, nan, _), (is_zero, zero, x) = value.operands, inner.operands
+    constants = [float(c) for each in (nan, zero) if (c := ops.splat_value(each)) is not None]
+    if [(math.isnan(c), c == 0, math.copysign(1, c)) for c in constants] != [(True, False, 1), (False, True, 1)]:
+        return None
+    tests = is_test(is_nan, "NE") and is_test(is_zero, "EQ") and is_nan.operands == (x, x)
+    return x if tests and is_zero.operands[0] is x and ops.splat_value(is_zero.operands[1]) == 0 else None
+
+
 def _select(op: Instruction, graph: Graph) -> Outcome:
     predicate, x, y = op.operands
     if (known := ops.splat_value(predicate)) is not None:
@@ -202,6 +233,7 @@ RULES: RuleTable = [
     ("abs", _abs),
     ("clamp", _clamp),
     ("compare", _compare),
+    ("compare", _nan_last),
     ("select", _select),
     ("elementwise", _select_last),
     ("convert", _convert),
