@@ -9,6 +9,7 @@ from emitters.ir.backend import Backend
 from emitters.ir.fusion import Fusion, Stage
 from emitters.ir.target import Target
 from emitters.ir.tile_axes import TileAxis, extent
+from emitters.model.work import bytes_read
 from hlo.ir import Instruction
 from indexing.tiles import TileAnalysis, analyze_tiles
 
@@ -28,6 +29,12 @@ def least_tile(axis: TileAxis) -> int:
         if math.prod(dims[dimension + 1 :]) < _LEAST_MINOR_TILE and extent(axis) < math.prod(dims) == largest:
             return min(extent(axis), _LEAST_MINOR_TILE)
     return 1
+
+
+def _has_columns(axis: TileAxis) -> bool:
+    """Whether the axis is minor in what some stage reduces."""
+    reductions = ((stage.hero, d) for stage, d in axis.items() if stage.hero.opcode == "reduce")
+    return any(d == op.shape.rank - 1 and op.operands[0].shape.rank - 1 not in op["dimensions"] for op, d in reductions)
 
 
 def tile_bytes(values: Iterable[Instruction], axes: Sequence[TileAxis], sizes: Sequence[int]) -> int:
@@ -88,7 +95,8 @@ class WorkingSet:
 def tile_sizes(fusion: Fusion, axes: Sequence[TileAxis], backend: Backend) -> list[int]:
     """Shrink the axes from the outermost in. At most one of them is left with a ragged last tile."""
     sizes = [extent(axis) for axis in axes]
-    if sum(value.shape.bytes for value in (*fusion.inputs, *fusion.results)) <= _SMALL_BYTES:
+    read = sum(bytes_read(value, fusion.instructions) for value in fusion.inputs)
+    if read + sum(value.shape.bytes for value in fusion.results) <= _SMALL_BYTES:
         return sizes
     working_set, target = WorkingSet(fusion, axes), backend.config.target
     near = backend.tuning.tile_bytes or target.l1_bytes
@@ -105,7 +113,7 @@ def tile_sizes(fusion: Fusion, axes: Sequence[TileAxis], backend: Backend) -> li
         return [*sizes[:number], size, *sizes[number + 1 :]]
 
     for number, axis in enumerate(axes):
-        least = least_tile(axis)
+        least = max(least_tile(axis), min(sizes[number], _LEAST_MINOR_TILE) if _has_columns(axis) else 1)
         wide = resized(number, min(sizes[number], _WIDE_STRIP))
         if least > 1 and math.prod(wide) <= 2 * most_points and tile_bytes(inner, axes, wide) <= scratch_limit(target):
             least = wide[number]

@@ -6,15 +6,10 @@ import math
 from collections import Counter
 from typing import NamedTuple
 
-from emitters.ir.accesses import op_cost
-from emitters.ir.reductions import fold_length
 from emitters.ir.schedule import Compute, Loop, Path, Primitive, Role, Schedule, Where, is_folding, loops_of, nodes
 from emitters.ir.statement import Statement
 from emitters.ir.target import Target
 from emitters.model.machines import machine_of
-from hlo.ir import Instruction
-
-_HERO_COST = 16  # instructions for each vector of a sort, a scan or a factorisation; an estimate
 
 
 class Phase(NamedTuple):
@@ -22,19 +17,6 @@ class Phase(NamedTuple):
 
     compute: float
     traffic: float
-
-
-def touched(op: Instruction) -> Instruction:
-    """The value whose elements an op computes: an update in place touches only what it writes."""
-    return op.operands[1] if op.opcode == "dynamic_update_slice" else op.operands[-1] if op.opcode == "scatter" else op
-
-
-def op_cycles(op: Instruction, target: Target) -> float:
-    """For all of an op, before it has a schedule."""
-    each: float = _HERO_COST if op.kind == "hero" else op_cost(op) or op.opcode == "dynamic_slice"
-    if op.kind == "reduction":  # the instructions for narrow operands, such as AMX's, may be many times as fast
-        each = fold_length(op) * min(1, op.operands[0].dtype.bytes / 4) ** 4
-    return touched(op).shape.size * each / target.lanes(op.dtype) / machine_of(target).issue_width
 
 
 def cycles(schedule: Schedule, target: Target) -> float:

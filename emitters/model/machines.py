@@ -32,6 +32,7 @@ class Machine:
     load_latency: float = 7
     float_latency: float = 3
     integer_latency: float = 1.5
+    scalar_step: float = 1  # a lookup, an exchange or a multiply-add that goes lane by lane
     streamed_bytes: float = 16  # in a cycle, where the level is not known
 
     l2: Level = Level("L2", 32, 256, 0)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from emitters.ir.target import Config
+from emitters.ir.target import Config, Target
 from emitters.model.machines import FULL_TREES, machine_of
 from hlo.frozen import frozen
 
@@ -20,6 +20,11 @@ class Distribution:
     @property
     def chunks(self) -> int:
         return self.threads * self.chunks_per_thread
+
+
+def has_use_for_threads(cycles: float, target: Target) -> bool:
+    """Whether work of this length may fork for itself."""
+    return cycles > 2 * machine_of(target).thread_cycles
 
 
 def distribute(groups: int, cycles_per_group: int, uneven: bool, config: Config) -> Distribution | None:

@@ -134,15 +134,15 @@ def _rewrite(
     return result, parts
 
 
-def _is_short(module: Any, parts: Sequence[Part]) -> bool:
+def _is_short(module: Any, parts: Sequence[Part], options: Options) -> bool:
     if any(op.name == "stablehlo.while" for op in nested_ops(module.operation)):
         return False
-    return sum(long_calls.nanoseconds(part.module.entry, part.donated) for part in parts) < long_calls.SHORT_NANOSECONDS
+    return long_calls.are_short(parts, options.config().target)
 
 
 def _compile_both(request: Request, module: Any, parts: Sequence[Part], options: Options) -> tuple[Any, list[Program]]:
     """XLA needs only the keys, and takes several milliseconds for the least of modules, so it works alongside."""
-    if not sharding.has_peers(module) and not _is_short(module, parts):  # with peers no call is inline
+    if not sharding.has_peers(module) and not _is_short(module, parts, options):  # with peers no call is inline
         long_calls.add_flops_to_count(functions(module)["main"], parts[0].key)
     leases: list[Lease] = []
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from emitters.ir.target import Target
-from emitters.model.costs import op_cycles
+from emitters.model.work import op_cycles
 from hlo.ir import Computation
 
 _EXCHANGE = 0.05  # a compile that is a fifth longer has to gain 1% of the program's time

@@ -94,6 +94,8 @@ def _used_by_field(carry: Instruction, body: Computation) -> bool:
     seen, stack = {carry}, [carry]
     while stack:
         for user in body.users[stack.pop()]:
+            if user.opcode == "dynamic_slice" and user.shape.size == carry.dims[last]:
+                continue  # one record costs nothing in either layout
             if user.opcode in _ROW_WISE and (user.opcode != "gather" or user["start_index_map"] != (last,)):
                 return False
             found |= user.opcode == "reduce" and user["dimensions"] == (last,)

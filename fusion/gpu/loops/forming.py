@@ -12,13 +12,12 @@ from dataclasses import dataclass
 from emitters.gpu.sort.bitonic import LONGEST_IN_THREAD
 from emitters.gpu.target import THREADS, GpuTarget, gpu_of
 from emitters.ir.target import Config
-from emitters.model.costs import touched
+from emitters.model.work import repeated, touched, trips_of
 from fusion.gpu.loops import rates
 from fusion.planning import iterate
 from fusion.planning.iterate.independence import Split, callees, nested_instructions
 from fusion.planning.iterate.shrink import Tiling
 from fusion.planning.iterate.stacks import counters
-from fusion.planning.iterate.work import repeated, trips_of
 from hlo.ir import Computation, Instruction, map_computations
 from hlo.opcodes import OPCODES
 from hlo.passes.rewrite import rewrite

@@ -103,14 +103,16 @@ class Independence:
         ]
 
     def culprit(self) -> Instruction | None:
-        """The op that couples the axis with the most data in the loop, if that axis is coupled."""
+        """The op that couples the axis with the most data in the loop, if that axis is coupled.
 
-        def weight(root: _Dimension) -> tuple[int, bool]:
-            return sum(
-                value.shape.size for value in self._classes[root] if value.kind != "source"
-            ), root in self._culprits
-
-        return self._culprits.get(max(self._classes, key=weight)) if self._classes else None
+        The rows of a stack are trips and not elements, so an update counts for nothing.
+        """
+        sizes = {
+            root: sum(v.shape.size for v in values if v.kind != "source" and v.opcode != "dynamic_update_slice")
+            for root, values in self._classes.items()
+        }
+        largest = max(sizes, key=lambda root: (sizes[root], root in self._culprits), default=None)
+        return self._culprits.get(largest) if largest and sizes[largest] else None
 
     def _find(self, dimension: _Dimension) -> _Dimension:
         parents = self._parents

@@ -6,12 +6,12 @@ from collections.abc import Container
 from dataclasses import dataclass, field, replace
 
 from emitters.ir.target import Config
+from emitters.model.work import likely_cycles
 from fusion.planning.iterate.independence import Independence, Split, changing_carries, result_of
 from fusion.planning.iterate.shrink import RegionFrame, Tiling, is_rebuilt
 from fusion.planning.iterate.stacks import allocate, is_overwritten, is_write_only
 from fusion.planning.iterate.tiles import MOST_PRIVATE_BYTES, most_fields
 from fusion.planning.iterate.trips import parallel_loop
-from fusion.planning.iterate.work import cycles
 from hlo import ops
 from hlo.dtypes import S32
 from hlo.ir import Computation, Instruction
@@ -157,7 +157,7 @@ class Region:
         step = ops.elementwise("add", counter, ops.constant(1, S32))
         body = frame.close("tile", [counter, *wholes.values()], [step, *written], carried=True)
         first = next(iter(self.splits))
-        each = cycles(body.instructions, config.target) if parallel else 0
+        each = likely_cycles(body.instructions, config.target) if parallel else 0
         loop = parallel_loop(first, body, [*inits, *captured], tiling.count, each, tiling.is_ragged)
         loop = loop.replace(team=tiling.team) if tiling.team else loop
         return dict(zip(outputs, ops.results(loop)[1:], strict=False))

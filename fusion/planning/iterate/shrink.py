@@ -6,11 +6,11 @@ import math
 from collections.abc import Generator, Mapping, Sequence
 from dataclasses import dataclass
 
+from emitters.model.work import trips_of
 from fusion.planning.iterate import fields
 from fusion.planning.iterate.fields import STATIC_MOVES, Position, field_count, positions, widened
 from fusion.planning.iterate.forms import Layout, minor, on_tile, operand_layouts, tile_shape, works_in_lanes
 from fusion.planning.iterate.independence import Split, arguments, callees, changing_carries, result_of
-from fusion.planning.iterate.work import trips_of
 from hlo import ops
 from hlo.dtypes import S32
 from hlo.ir import Computation, Instruction

@@ -12,6 +12,7 @@ from collections.abc import Mapping
 from emitters.ir.reductions import fold_length
 from emitters.ir.target import Config, Target
 from emitters.model.machines import machine_of
+from emitters.model.work import likely_cycles, trips_of
 from emitters.values.monoid import Monoid, identity
 from fusion.planning.iterate.fields import field_count
 from fusion.planning.iterate.forms import Layout, as_sum, minor, tile_shape
@@ -19,7 +20,6 @@ from fusion.planning.iterate.regions import Region
 from fusion.planning.iterate.shrink import Building, RegionFrame, Tiling
 from fusion.planning.iterate.stacks import allocate, with_invariants
 from fusion.planning.iterate.trips import parallel_loop
-from fusion.planning.iterate.work import cycles, trips_of
 from hlo import ops
 from hlo.dtypes import S32
 from hlo.ir import Computation, Instruction
@@ -171,4 +171,4 @@ class _SweepFrame(RegionFrame):
 
 def _cycles(tile: Computation, target: Target) -> float:
     read = sum(op.shape.bytes for op in tile.instructions if op.opcode == "dynamic_slice")
-    return max(cycles(tile.instructions, target), read / machine_of(target).streamed_bytes)
+    return max(likely_cycles(tile.instructions, target), read / machine_of(target).streamed_bytes)

@@ -10,12 +10,12 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from emitters.ir.target import Config, Target
-from emitters.model.costs import touched
+from emitters.model.threads import has_use_for_threads
+from emitters.model.work import op_cycles, repeated, touched, trips_of
 from fusion.planning.iterate.fields import field_count
 from fusion.planning.iterate.independence import Split, callees
 from fusion.planning.iterate.shrink import Tiling
 from fusion.planning.iterate.stacks import is_write_only
-from fusion.planning.iterate.work import has_use_for_threads, own_cycles, repeated, trips_of
 from hlo.ir import Instruction
 from indexing.reads import range_sizes
 from indexing.separable import separable_axes
@@ -33,8 +33,8 @@ _FEW_TILES = 8
 # The cycles that one trip of a tile needs. In rows that hides the calls of its kernels. In lanes they are inlined, and
 # it hides the wait for the trip before, which is longer if that trip decides whether there is another.
 _ROWS_WORK, _LANES_WORK, _STOPPING_WORK = 400, 90, 90
-# The same in vectors. A tile that stops waits for its slowest element, and so is smaller.
-_LEAST_VECTORS, _LEAST_STOPPING_VECTORS = 8, 2
+# The same in vectors. A lookup is a long wait. A tile that stops waits for its slowest element, and so is smaller.
+_LEAST_VECTORS, _LEAST_VECTORS_WITH_LOOKUPS, _LEAST_STOPPING_VECTORS = 8, 16, 2
 # A tile's own work is this many times what every tile repeats, if it can be. In lanes that is on a few of them.
 _ROWS_SHARE, _LANES_SHARE = 8, 64
 
@@ -50,6 +50,7 @@ class _Trip:
     largest: int = 0  # bytes of a value
     held: dict[Instruction, int] = field(default_factory=dict)  # the bytes of each carry that is read
     stacked: int = 0
+    looks_up: bool = False
     shared_matrices: dict[Instruction, int] = field(default_factory=dict)
 
     @property
@@ -60,7 +61,7 @@ class _Trip:
     def of(loop: Instruction, split: Split, target: Target) -> _Trip:
         trip = _Trip()
         for op, times in repeated(each for inner in callees(loop) for each in inner.instructions):
-            axis, cost = split.axes.get(op), own_cycles(op, target) * times
+            axis, cost = split.axes.get(op), op_cycles(op, target) * times
             if op.kind == "elementwise" and op not in split.axes and split.extent in op.dims:
                 axis = op.dims.index(split.extent)  # it is the same on every trip, and each tile makes its own part
             if axis is not None and cost:
@@ -83,6 +84,7 @@ class _Trip:
                 self.shared_matrices[operand] = operand.shape.bytes
         row = next((size for size in reversed(value.dims) if size > 1), 1)
         self.work += cost / extent
+        self.looks_up |= op.opcode == "gather"
         self.narrow_work += cost / extent * (value.shape.size <= _NARROW_FIELDS * extent or row < lanes)
         self.widest, self.largest = max(self.widest, op.dtype.bytes), max(self.largest, value.shape.bytes // extent)
 
@@ -117,7 +119,8 @@ def _lanes_tile(trip: _Trip, extent: int, lanes: int, stops: bool, target: Targe
     if stops:
         wanted = max(_LEAST_STOPPING_VECTORS * lanes, _STOPPING_WORK / trip.work)
     else:
-        wanted = max(_LEAST_VECTORS * lanes, _LANES_WORK / trip.work, _LANES_SHARE * trip.shared_work / trip.work)
+        least = _LEAST_VECTORS_WITH_LOOKUPS if trip.looks_up else _LEAST_VECTORS
+        wanted = max(least * lanes, _LANES_WORK / trip.work, _LANES_SHARE * trip.shared_work / trip.work)
     carried = max(1, sum(trip.held.values()) + trip.stacked)
     cached = max(2 * lanes, min(target.l1_bytes // trip.touched_bytes, target.l2_bytes // 2 // carried))
     spread = max(lanes, min(4 * lanes, _ROWS_WORK / trip.work), extent // _FEW_TILES)

@@ -14,15 +14,15 @@ from dataclasses import replace
 
 from emitters.ir.target import Config, Target
 from emitters.model.machines import machine_of
+from emitters.model.work import bytes_read, likely_cycles, trips_of
 from fusion.planning.iterate.independence import callees, changing_carries
 from fusion.planning.iterate.stacks import allocate, with_invariants
 from fusion.planning.iterate.stencils import MOST_EDGE, Part, Stencil, shrink_body
 from fusion.planning.iterate.trips import parallel_loop
-from fusion.planning.iterate.work import cycles, trips_of
 from hlo import ops
 from hlo.dtypes import S32
 from hlo.frozen import frozen
-from hlo.ir import Instruction, copied
+from hlo.ir import Instruction, copied, post_order
 from hlo.passes.expand.array import Array
 from hlo.passes.simplify.induction import constant_trips
 from hlo.shape import Shape
@@ -85,15 +85,16 @@ def with_time_tiles(loop: Instruction, config: Config) -> tuple[Instruction, str
     grids = [n for n in changing if _is_like(loop.shapes[n], largest)]
     others = sum(loop.shapes[n].bytes for n in changing if n not in grids)
     rotates = any(body.roots[n].opcode == "parameter" for n in grids)  # so that it needs no spare grid
-    footprint = sum(shape.bytes for shape in loop.shapes) + (0 if rotates else largest.bytes)
-    if machine_of(config.target).level_of(footprint, config.target) is machine_of(config.target).l2:
+    spare, machine = 0 if rotates else largest.bytes, machine_of(config.target)
+    streamed = sum(bytes_read(carry, body.users[carry]) for carry in body.parameters)
+    if machine.level_of(streamed + spare, config.target) is machine.l2:
         return None
     tested = any(condition.users[p := condition.parameters[n]] or p in condition.roots for n in grids)
     if tested or others > _MOST_OTHER_BYTES or any(map(callees, body.instructions)):
         return None
     long = [d for d, size in enumerate(largest.dims) if size > 4 * MOST_EDGE]
     stencils = [(d, stencil) for d in long[:2] if (stencil := Stencil.of(body, grids, d))]
-    if not stencils or not (choice := _choose(loop, grids, stencils, footprint, config.target)):
+    if not stencils or not (choice := _choose(loop, grids, stencils, streamed, spare, config.target)):
         return None
     steps, axes = choice
     if not (small := shrink_body(loop, [a.stencil for a in axes], [a.extent - a.window for a in axes])):
@@ -112,23 +113,24 @@ def _is_like(shape: Shape, largest: Shape) -> bool:
 
 
 def _choose(
-    loop: Instruction, grids: list[int], stencils: list[tuple[int, Stencil]], footprint: int, target: Target
+    loop: Instruction, grids: list[int], stencils: list[tuple[int, Stencil]], streamed: int, spare: int, target: Target
 ) -> tuple[int, list[_Bands]] | None:
     """The trips of a window and the axes that are cut, if the model finds that faster than whole sweeps."""
-    machine, known = machine_of(target), constant_trips(loop)
-    rate = machine.level_of(footprint, target).bytes_per_cycle
-    traffic = sum(shape.bytes for shape in loop.shapes) + sum(
-        loop.shapes[n].bytes for n in grids if loop["body"].roots[n].opcode != "parameter"
-    )
-    cached = max(cycles(loop["body"].instructions, target), traffic / machine.l2.bytes_per_cycle)
+    machine, known, body = machine_of(target), constant_trips(loop), loop["body"]
+    rate = machine.level_of(streamed + spare, target).bytes_per_cycle
+    traffic = streamed + sum(loop.shapes[n].bytes for n in grids if body.roots[n].opcode != "parameter")
+    cached = max(likely_cycles(body.instructions, target), traffic / machine.l2.bytes_per_cycle)
+    shared = likely_cycles(post_order(root for n, root in enumerate(body.roots) if n not in grids), target)
+    parts = (sum(shape.bytes for shape in loop.shapes) + spare) / (_CACHE_SHARE * target.l2_bytes)
     moved = sum(shape.bytes for shape in loop.shapes) + sum(loop.shapes[n].bytes for n in grids)
     copies = _COPY_COST * moved * (1 / rate + 1 / machine.l2.bytes_per_cycle)
     best, least = None, max(cached, traffic / rate) / _LEAST_GAIN
     for wanted in (steps for steps in _STEPS if steps <= 2 * trips_of(loop)):
         steps = math.ceil(known / math.ceil(known / wanted)) if known else wanted
-        for axes in _windows(loop, grids, stencils, steps, footprint / (_CACHE_SHARE * target.l2_bytes), target):
+        for axes in _windows(loop, grids, stencils, steps, parts, target):
             repeated = math.prod(a.count * a.window / a.extent for a in axes)
-            if (cost := repeated * (cached + copies / steps)) < least:
+            cost = repeated * (cached + copies / steps) + shared * math.prod(a.count for a in axes)
+            if cost < least:
                 best, least = (steps, axes), cost
     return best
 
@@ -187,7 +189,7 @@ class _Tiler:
         hoisted = {value: ops.parameter(-1, value.shape, value.name) for value in computed}
         steps, *roots = self._advanced()
         shared = [steps, *(hoisted.get(value, value) for value, _ in self.leaves)]
-        each = cycles(body.instructions, target) * self.steps / self.axes[0].count
+        each = likely_cycles(body.instructions, target) * self.steps / self.axes[0].count
         written = self._bands([allocate(body.parameters[n]) for n in self.grids], shared, [], each)
         for n, grid in zip(self.grids, written, strict=True):
             roots[n] = grid

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from emitters.ir.target import Config
-from emitters.model.costs import touched
 from emitters.model.machines import machine_of
+from emitters.model.threads import has_use_for_threads
+from emitters.model.work import likely_cycles, touched
 from fusion.planning.iterate.independence import changing_carries, nested_instructions
 from fusion.planning.iterate.stacks import counters, rows_written
-from fusion.planning.iterate.work import cycles, has_use_for_threads
 from fusion.planning.steps import Trips
 from hlo import ops
 from hlo.dtypes import S32
@@ -40,7 +40,7 @@ def parallel_loop(
 
 def threads_pay(loop: Instruction, trips: int, config: Config) -> bool:
     """Whether a CPU's threads gain by sharing out the trips."""
-    target, each = config.target, cycles(loop["body"].instructions, config.target)
+    target, each = config.target, likely_cycles(loop["body"].instructions, config.target)
     if each * trips < machine_of(target).thread_cycles or (trips < _ENOUGH_TRIPS and has_use_for_threads(each, target)):
         return False
     computed = (op for op in nested_instructions(loop) if op.kind not in ("source", "control", "movement"))
@@ -73,4 +73,4 @@ def with_parallel_trips(
         for old, operand in zip(body.parameters, loop.operands, strict=True)
     ]
     inner = Computation(body.name, (trip, *parameters), (following, *roots))
-    return parallel_loop(loop, inner, operands, trips, max(1, cycles(body.instructions, config.target)), False)
+    return parallel_loop(loop, inner, operands, trips, max(1, likely_cycles(body.instructions, config.target)), False)

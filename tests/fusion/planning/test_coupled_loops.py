@@ -75,6 +75,17 @@ def test_what_only_nearly_is_a_stencil_is_not_tiled(flaw):
     assert [IN_TIME in loop.form for loop in loop_forms(block, {})] == [False]
 
 
+def test_what_a_scan_reads_or_stacks_is_no_grid_to_tile_in_time():
+    def recurrence(weights, inputs):
+        return lax.scan(lambda h, x: (h @ weights + x,) * 2, inputs[0], inputs)[1]
+
+    def forced(u, forces):
+        return lax.scan(lambda u, force: (u + jnp.roll(u, 1) + force, None), u, forces)[0]
+
+    for plan in (planned(recurrence, whole(384, 384), whole(500, 384)), planned(forced, whole(8000), whole(64, 8000))):
+        assert [IN_TIME in loop.form for loop in loop_forms(plan.block, {})] == [False]
+
+
 @pytest.mark.parametrize("rows, columns", [(1003, 7), (600, 100)])
 def test_each_trip_of_a_descent_is_one_sweep_that_counts_each_row_once(rows, columns):
     def function(x, y):
@@ -126,3 +137,12 @@ def test_an_interior_that_is_updated_from_its_neighbours_takes_one_pass():
 
     form(function, u := whole(40, 50))
     assert all(kernel.plan.emitter != "dynamic_update_slice" for kernel in planned(function, u).kernels)
+
+
+def test_a_small_reduction_beside_a_long_scanned_array_is_one_tile():
+    def function(transitions, rows):
+        return lax.scan(lambda a, row: (jax.nn.logsumexp(a[:, None] + transitions, 0) + row, None), rows[0], rows)[0]
+
+    assert {
+        kernel.plan.work.groups for kernel in planned(function, np.ones((32, 32), "f"), np.ones((900, 32), "f")).kernels
+    } == {1}

@@ -214,3 +214,27 @@ def test_explain_and_the_log_name_each_form(tmp_path, capsys):
     for text in capsys.readouterr():
         assert "its 4096 elements are independent" in text
         assert f"its trips run in turn: the reduce at {source}:" in text
+
+
+def test_a_later_loop_takes_its_tile_of_a_result_that_has_no_axis():
+    def function(x, y):
+        x, y = lax.fori_loop(0, 19, lambda i, c: (jnp.sin(c[0]), c[1].at[i * 5].set(c[1][i])), (x, y))
+        return lax.fori_loop(0, 17, lambda _, z: jnp.sin(z) + x, y)
+
+    assert sum(TILES in form for form in forms(function, normal(512), normal(512))) == 2
+
+
+def test_the_stack_of_a_recurrence_is_not_blamed_for_coupling_it():
+    (form,) = forms(
+        lambda w, xs: lax.scan(lambda h, x: (jnp.tanh(h @ w + x),) * 2, xs[0], xs)[1], 0.1 * normal(8, 8), normal(90, 8)
+    )
+    assert "the dot" in form
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("order", [np.sort, np.asarray], ids=["sorted", "shuffled"])
+def test_a_search_puts_nan_last_and_both_zeros_together(side, order):
+    special = np.array([np.nan, -np.nan, np.inf, -np.inf, 0.0, -0.0], np.float32)
+    table, queries = np.sort(np.r_[normal(400), special]), order(RNG.permutation(np.r_[normal(2000), special]))
+    (found,) = fusion.compile(jnp.searchsorted.lower(table, queries, side=side))(table, queries)
+    np.testing.assert_array_equal(found, np.searchsorted(table, queries, side))
