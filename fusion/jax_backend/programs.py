@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import pickle
 import re
 import secrets
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -28,6 +29,9 @@ from hlo.frozen import frozen
 from hlo.shape import Shape
 
 KEYS = range(10**18, 1 << 62)  # all have 19 digits, so one can replace another in a serialised executable
+
+# Of a saved executable. It changes with the classes that are pickled, and with how their code calls the runtime.
+SAVED_FORMAT = 2
 
 # A smaller captured array may stay in a cache, where loads that straddle its lines would show, so it is copied once.
 _STREAMED_BYTES = 16 << 20
@@ -112,7 +116,25 @@ class _Leased(bytes):
     leases: list[Lease]
 
 
-def _restore(data: bytes, programs: Sequence[Program]) -> bytes:
+def _refuse_format(version: int) -> NoReturn:
+    raise FusionError(
+        f"this executable was saved in format {version}, and this version of hlo-fusion runs format {SAVED_FORMAT}. "
+        "Compile the function again, and keep it with jax.export where it has to outlast an upgrade"
+    )
+
+
+def __getattr__(name: str) -> NoReturn:
+    """Format 1 has no number, and is known by the function that it asks for."""
+    if name == "_restore":
+        _refuse_format(1)
+    raise AttributeError(name)
+
+
+def _load_saved(version: int, data: bytes, pickled: bytes) -> bytes:
+    """The programs are unpickled only once their format is known to be ours."""
+    if version != SAVED_FORMAT:
+        _refuse_format(version)
+    programs = pickle.loads(pickled)
     for program in programs:
         program.check_runnable()
     leased = _Leased(data)
@@ -128,7 +150,7 @@ class _Serialised:
     programs: tuple[Program, ...]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _restore, (self.data, self.programs)
+        return _load_saved, (SAVED_FORMAT, self.data, pickle.dumps(self.programs))
 
 
 def programs_of(executable: Any) -> tuple[Program, ...]:

@@ -17,7 +17,7 @@ from jax.experimental import checkify, serialize_executable
 import fusion.jax_backend
 import fusion.options
 from fusion import FusionError, targets
-from fusion.jax_backend import placement, private
+from fusion.jax_backend import placement, private, programs
 from fusion.jax_backend.bridge import bridge
 from fusion.jax_backend.report import FallbackWarning
 
@@ -263,6 +263,18 @@ def test_a_saved_executable_is_refused_on_a_cpu_that_lacks_its_instructions(comp
     monkeypatch.setattr(fusion.options, "resolve_target", lambda *_: older)
     with pytest.raises(FusionError, match="cannot run on this machine"):
         serialize_executable.deserialize_and_load(*saved, backend=device.client)
+
+
+def test_a_saved_executable_of_another_format_is_refused(compiled, device, monkeypatch):
+    function = compiled(lambda x: x * 5, X)[0]
+    with monkeypatch.context() as later:
+        later.setattr(programs, "SAVED_FORMAT", 3)
+        _, *trees = saved = serialize_executable.serialize(function)
+    with pytest.raises(FusionError, match=r"saved in format 3.*Compile the function again"):
+        serialize_executable.deserialize_and_load(*saved, backend=device.client)
+    first = b"cfusion.jax_backend.programs\n_restore\ncfusion.toolchain.library\nObjectCode\n."
+    with pytest.raises(FusionError, match="saved in format 1"):
+        serialize_executable.deserialize_and_load(first, *trees, backend=device.client)
 
 
 def test_a_process_that_asks_for_fusion_alone(python, compiled, tmp_path):
