@@ -2,10 +2,45 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import numpy as np
+
+from hlo.ir import Instruction
 
 LONGEST_DFT = 2048  # complex points: two copies of this many vectors fit a kernel's stack
 LARGEST_RADIX = 23  # a butterfly's code grows with the square of its size
+
+
+class Side(NamedTuple):
+    """What a `dft` takes or gives: signals along `axis` of `dims`, whose samples have one or two `parts`."""
+
+    dims: tuple[int, ...]
+    axis: int
+    parts: int
+    interleaved: bool
+
+    @property
+    def length(self) -> int:
+        return self.dims[self.axis]
+
+    @property
+    def array_dims(self) -> tuple[int, ...]:
+        return (*self.dims[:-1], self.dims[-1] * 2) if self.interleaved else self.dims
+
+
+def sides_of(dft: Instruction) -> tuple[Side, Side]:
+    def side(dims: tuple[int, ...], axis: int, arrays: int, interleaved: bool) -> Side:
+        return (
+            Side((*dims[:-1], dims[-1] // 2), axis, 2 * arrays, True)
+            if interleaved
+            else Side(dims, axis, arrays, False)
+        )
+
+    return (
+        side(dft.operands[0].dims, dft["dimension"], len(dft.operands), dft["interleaved_operand"]),
+        side(dft.dims, dft["result_dimension"], len(dft.shapes), dft["interleaved_result"]),
+    )
 
 
 def prime_factors(number: int) -> list[int]:

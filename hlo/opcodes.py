@@ -130,8 +130,9 @@ _define("draw", "hero", 0)  # a u64 that differs each time it runs. It is an eff
 _define("csr_dot", "hero", 4, "", "if")  # (values, row offsets, columns, dense matrix)
 _define("top_k", "hero", 1, "k largest", "pif")  # along the last dimension; gives values and s32 indices
 _define("fft", "hero", None, "fft_type fft_length", "fc")  # once complex types are split, each part is an array
-# One dimension of an fft, which it may move. A real signal is one array, of even length.
-_define("dft", "hero", None, "dimension result_dimension inverse divisor", "f")
+# One dimension of an fft, which it may move. A real signal is one array, of even length. A complex one is its two parts
+# or, once the planner has interleaved it, one array in whose last dimension the parts alternate.
+_define("dft", "hero", None, "dimension result_dimension inverse divisor interleaved_operand interleaved_result", "f")
 _define("cholesky", "hero", None, "lower", "fc")
 _define("potrf", "hero", None, "lower", "fc")  # as in LAPACK: gives the factor beside the other triangle, and info
 _define("getrf", "hero", None, "", "fc")  # as in LAPACK: gives both factors in one matrix, the pivots and info

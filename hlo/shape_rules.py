@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from hlo import dtypes
 from hlo.dtypes import PRED, S32
+from hlo.fourier import sides_of
 from hlo.ir import Computation, Instruction
 from hlo.shape import Shape
 
@@ -415,17 +416,16 @@ def _fft(x: Instruction) -> Sequence[Shape]:
 
 @_rule("dft")
 def _dft(x: Instruction) -> Sequence[Shape]:
-    parts, operand = (len(x.operands), len(x.shapes)), x.operands[0].shape
+    (given, made), operand = sides_of(x), x.operands[0].shape
+    parts = given.parts, made.parts
     require(parts in ((2, 2), (1, 2), (2, 1)), "it takes and gives the parts of a complex array, or one real array")
-    _same("its operands", _of(x.operands), [operand] * parts[0])
+    _same("its operands", _of(x.operands), [operand.with_dims(given.array_dims)] * len(x.operands))
     for name in ("dimension", "result_dimension"):
         _axes(name, [x[name]], operand.rank)
-    dims = list(operand.dims)
-    length = dims.pop(x["dimension"])
-    dims.insert(
-        x["result_dimension"], length // 2 + 1 if parts[0] == 1 else 2 * length - 2 if parts[1] == 1 else length
-    )
-    return [operand.with_dims(dims)] * parts[1]
+    dims = list(given.dims)
+    length = dims.pop(given.axis)
+    dims.insert(made.axis, length // 2 + 1 if parts[0] == 1 else 2 * length - 2 if parts[1] == 1 else length)
+    return [operand.with_dims(made._replace(dims=tuple(dims)).array_dims)] * len(x.shapes)
 
 
 def _square(matrix: Shape) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from emitters.ir.fusion import Fusion
-from emitters.ir.schedule import Compute, Opaque, Primitive, Schedule, forks, grid_of, nodes
+from emitters.ir.schedule import Access, Compute, Opaque, Primitive, Schedule, forks, grid_of, nodes
 from emitters.ir.statement import SINGLE_VECTOR, Statement
 from emitters.ir.work import threads_in_group
 from hlo.ir import Instruction
@@ -36,6 +36,13 @@ def safe_aliases(schedule: Schedule, fusion: Fusion) -> tuple[tuple[int, int], .
     ones may, within the tile of it that their own work group then overwrites.
     """
     found = [leaf for leaf, _ in nodes(schedule) if isinstance(leaf, Compute | Primitive | Opaque)]
+    if len(found) == 1 and isinstance(core := found[0], Primitive) and core.reads_first:
+        return tuple(
+            (fusion.outputs.index(write.array), fusion.inputs.index(read.array))
+            for write in core.writes
+            for read in core.reads
+            if read.array in fusion.inputs and _same_elements(read, write, fusion)
+        )
     leaves: dict[Statement, Compute] = {}
     for leaf in found:
         if not isinstance(leaf, Compute):
@@ -68,6 +75,11 @@ def safe_aliases(schedule: Schedule, fusion: Fusion) -> tuple[tuple[int, int], .
         and output.shape.size > SINGLE_VECTOR  # less would save a register at most
         and is_safe(output, source)
     )
+
+
+def _same_elements(read: Access, write: Access, fusion: Fusion) -> bool:
+    alike = fusion.stored_shape(read.array) == fusion.stored_shape(write.array)
+    return alike and (read.index, read.where) == (write.index, write.where)
 
 
 def _placed(leaf: Compute, index: Index) -> Index:

@@ -158,7 +158,8 @@ class Primitive:
     """A hand-written core, such as a register block or a sorting network, with what it reads and writes.
 
     `emit` gets the kernel and the `Site`, which gives the loops' variables and the buffers. One call covers the
-    variables in `tile` and takes `cycles`.
+    variables in `tile` and takes `cycles`. With `reads_first`, a call stores nothing until it has loaded all that it
+    reads, and it touches no element that its accesses give to another call.
     """
 
     name: str
@@ -168,6 +169,7 @@ class Primitive:
     writes: Sequence[Access] = ()
     cycles: float = 0
     repeats: Repeats = Repeats.NEVER
+    reads_first: bool = False
 
 
 @frozen(eq=False)

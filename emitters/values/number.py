@@ -75,7 +75,7 @@ class Number:
     def __mul__(self, other: Number) -> Number:
         if self.is_real:
             return self.scaled(other.re)
-        return Number([self.im * -other.im, self.re * other.im]).plus_scaled(self, other.re)
+        return Number([-(self.im * other.im), self.re * other.im]).plus_scaled(self, other.re)
 
     def minus_product(self, x: Number, y: Number) -> Number:
         result = self.plus_scaled(x, -y.re)

@@ -27,6 +27,7 @@ from fusion.planning.products import prepare_products
 from fusion.planning.program import Call
 from fusion.planning.scans import split_long_scans
 from fusion.planning.selections import form_ranks, split_long_selections
+from fusion.planning.transforms import interleave_transforms
 from fusion.planning.wide_updates import select_wide_updates
 from fusion.runtime.artifact import Artifact, KernelSummary, LaunchSummary
 from fusion.runtime.executable import Executable
@@ -48,7 +49,7 @@ class Cpu(CpuBackend, CompilingBackend):
         return form_loops(entry, self.config)
 
     def prepare(self, computation: Computation) -> Computation:
-        computation = form_ranks(isolate_claimed(computation, self.config))
+        computation = interleave_transforms(form_ranks(isolate_claimed(computation, self.config)))
         computation = select_wide_updates(prepare_products(split_long_selections(computation, self.config), self))
         return own_fills(split_long_reductions(split_long_scans(transpose_narrow_carries(computation))))
 

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from hlo import ops
 from hlo.dtypes import BF16, C64, C128, F16, F32, F64, S32
+from hlo.fourier import sides_of
 from hlo.ir import Computation, Instruction
+from hlo.passes.expand.array import Array, stack
 from hlo.passes.lapack import as_lapack_call
 from hlo.passes.rewrite import everywhere, rewrite_opcodes
 from hlo.shape import Shape
@@ -93,14 +95,19 @@ def _restated(op: Instruction) -> list[Instruction] | None:
 
 
 def _dft(op: Instruction) -> list[Instruction]:
-    signal = op.operands[0] if len(op.operands) == 1 else _joined(*op.operands)
-    others = [d for d in range(op.shape.rank) if d != op["dimension"]]
-    signal, place = ops.transpose(signal, [*others, op["dimension"]]), op["result_dimension"]
-    length = max(signal.dims[-1], op.dims[place])
-    kind = "I" * op["inverse"] + "R" * (len(op.operands) != len(op.shapes)) + "FFT"
+    (given, made), operands = sides_of(op), op.operands
+    if given.interleaved:
+        pairs = Array(ops.reshape(operands[0], (*given.dims, 2)))
+        operands = pairs.take(0).instruction, pairs.take(1).instruction
+    signal = operands[0] if given.parts == 1 else _joined(*operands)
+    others = [d for d in range(op.shape.rank) if d != given.axis]
+    signal, length = ops.transpose(signal, [*others, given.axis]), max(given.length, made.length)
+    kind = "I" * op["inverse"] + "R" * (given.parts != made.parts) + "FFT"
     dtype = op.dtype if kind == "IRFFT" else C128 if op.dtype is F64 else C64
-    shape, attributes = Shape(dtype, (*signal.dims[:-1], op.dims[place])), {"fft_type": kind, "fft_length": (length,)}
+    shape, attributes = Shape(dtype, (*signal.dims[:-1], made.length)), {"fft_type": kind, "fft_length": (length,)}
     spectrum = Instruction("fft", shape, [signal], attributes, op.name, op.source)
-    parts = _parts(ops.transpose(spectrum, [*range(place), len(others), *range(place, len(others))]))
+    parts = _parts(ops.transpose(spectrum, [*range(made.axis), len(others), *range(made.axis, len(others))]))
+    if made.interleaved:
+        parts = [stack(list(map(Array, parts))).reshape(*op.dims).instruction]
     scale = (length if op["inverse"] else 1) / op["divisor"]  # an inverse `fft` has divided by its length
     return [part if scale == 1 else ops.elementwise("multiply", part, ops.full(part.shape, scale)) for part in parts]

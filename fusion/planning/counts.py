@@ -12,6 +12,7 @@ from fusion.planning.kernels import SharedKernel
 from fusion.planning.program import Call, Loop, Operation, Program, Switch
 from fusion.runtime.artifact import Work
 from hlo.dtypes import F32, F64, DType
+from hlo.fourier import sides_of
 from hlo.ir import Computation, Instruction
 from hlo.opcodes import OPCODES
 from indexing.reads import range_sizes
@@ -109,9 +110,8 @@ def _flops(op: Instruction, count: int) -> int:
         case "attention" | "attention_gradient":
             return _body_flops(op["body"])
         case "dft":
-            signal = max(op.shape, op.operands[0].shape, key=lambda shape: shape.size)
-            points = max(op.dims[op["result_dimension"]], op.operands[0].dims[op["dimension"]], 1)
-            return int(1.25 * (len(op.operands) + len(op.shapes)) * signal.size * math.log2(points))
+            signal = max(sides := sides_of(op), key=lambda side: side.length)
+            return int(1.25 * sum(side.parts for side in sides) * math.prod(signal.dims) * math.log2(signal.length))
         case "cholesky" | "potrf" | "getrf":
             return (2 if op.opcode == "getrf" else 1) * op.shape.size * min(op.dims[-2:]) // 3
         case "syevj" | "gesvj" | "geqrf" | "orgqr":

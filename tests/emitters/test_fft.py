@@ -75,3 +75,32 @@ def test_a_nan_stays_in_its_own_signal():
     x[3, 5] = np.nan
     (got,) = run(lambda x: jnp.fft.rfft(jnp.tanh(x)).real, x)
     assert np.isnan(got).any(1).tolist() == [row == 3 for row in range(10)]
+
+
+@pytest.mark.parametrize(
+    ("dims", "axis", "dtype"),
+    [
+        ((12, 9), 0, np.complex64),
+        ((3, 10, 2), 1, np.complex128),  # too few columns for the lanes
+        ((29, 2, 5), 0, np.complex64),  # Bluestein
+        ((64, 1031), 0, np.complex128),  # blocks of columns, with a ragged last one
+    ],
+)
+def test_an_axis_is_transformed_where_it_lies(dims, axis, dtype):
+    z, length = signal(dims, dtype), dims[axis]
+
+    def transforms(m, z):
+        return [m.fft(z, axis=axis), m.ifft(z, axis=axis).real, m.rfft(z.real, axis=axis), m.irfft(z, length, axis)]
+
+    expected = transforms(np.fft, z.astype(np.complex128))
+    for got, wanted in zip(run(lambda z: transforms(jnp.fft, z), z), expected, strict=True):
+        assert_accurate(got, wanted)
+
+
+def test_a_transform_of_several_axes_works_in_its_result():
+    x = signal((32, 36, 128), np.complex128).real.copy()
+    with jax.enable_x64():
+        compiled = fusion.compile(jax.jit(jnp.fft.rfftn).lower(x), threads=3)
+    assert [kernel.emitter for kernel in compiled.kernels] == ["fft"] * 3
+    assert compiled.artifact.arena_bytes == 0
+    assert_accurate(compiled(x)[0], np.fft.rfftn(x))

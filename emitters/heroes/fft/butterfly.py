@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -19,18 +19,18 @@ def radices(length: int) -> list[int]:
     return sorted(twos + [factor for factor in factors if factor > 2])
 
 
-def butterfly(points: Sequence[Number], inverse: bool) -> list[Number]:
-    """The transform of 2, 4, 8 or an odd number of points, without scaling."""
-    spectrum = _odd(points) if len(points) % 2 else _even(points)
+def butterfly(load: Callable[[int], Number], size: int, inverse: bool) -> list[Number]:
+    """The transform of 2, 4, 8 or an odd number of points, unscaled. Each is loaded just before its first use."""
+    spectrum = _odd([load(j) for j in range(size)]) if size % 2 else _even(load, range(size))
     return spectrum[:1] + spectrum[:0:-1] if inverse else spectrum
 
 
-def _even(points: Sequence[Number]) -> list[Number]:
+def _even(load: Callable[[int], Number], points: range) -> list[Number]:
     size = len(points)
     if size == 1:
-        return list(points)
+        return [load(points[0])]
     pairs = []
-    for k, (even, odd) in enumerate(zip(_even(points[::2]), _even(points[1::2]), strict=True)):
+    for k, (even, odd) in enumerate(zip(_even(load, points[::2]), _even(load, points[1::2]), strict=True)):
         eighths = 8 * k // size
         if eighths == 0:
             pairs.append((even + odd, even - odd))

@@ -2,48 +2,70 @@
 
 from __future__ import annotations
 
+from contextlib import nullcontext
+from typing import NamedTuple
+
 from emitters.heroes.fft.butterfly import butterfly
 from emitters.heroes.fft.twiddles import pass_twiddles
+from emitters.ir.target import CACHE_LINE
 from emitters.values import shuffles
 from emitters.values.builder import Builder, Value
 from emitters.values.builder.memory import Memory
 from emitters.values.builder.shared import call_shared
 from emitters.values.evaluator import Evaluator
 from emitters.values.number import Number
+from indexing.expr import Index
 
 
-def shared_pass(
-    kernel: Evaluator, source: Memory, target: Memory, lanes: int, radix: int, stride: int, left: int, inverse: bool
-) -> None:
-    """`stockham_step` for every butterfly of a pass, from one workspace to the other."""
-    point = 2 * lanes
+class Pass(NamedTuple):
+    """It splits `stride` interleaved transforms of `radix * left` points."""
+
+    radix: int
+    stride: int
+    left: int
+    inverse: bool
+
+
+class Ahead(NamedTuple):
+    """Where a run starts that is needed soon, and that is as long as the signals of a pass."""
+
+    memory: Memory
+    offset: Value
+
+
+def shared_pass(kernel: Evaluator, memory: Memory, places: Index, lanes: int, step: Pass, ahead: Ahead | None) -> None:
+    """`stockham_step` for every butterfly of a pass, from the first of two `places` in a workspace to the second.
+
+    Each butterfly prefetches its share of what lies `ahead`, so that the transfer overlaps the arithmetic.
+    """
+    (radix, stride, left, inverse), point, dtype = step, 2 * lanes, memory.dtype
 
     def define(builder: Builder, memories: list[Memory], numbers: list[Value]) -> None:
-        (source, target, *table), (run, steps) = memories, (number.max(1) for number in numbers)
-        apart = run * steps
+        (source, target), (run, steps) = numbers[:2], (number.max(1) for number in numbers[2:4])
 
-        def butterflies(reading: Value | int, writing: Value | int, twiddles: list[Number]) -> None:
-            with builder.loop(0, run, point) as q:
-                places = (q + reading + apart * j for j in range(radix))
-                points = [Number(source.load(place + part, lanes) for part in (0, lanes)) for place in places]
-                spectrum = butterfly(points, inverse)
-                for k, value in enumerate(spectrum):
-                    for part, vector in zip(
-                        (0, lanes), (value * twiddles[k - 1] if k and twiddles else value).parts, strict=True
-                    ):
-                        target.store(q + writing + run * k + part, vector)
+        def load(memory: Memory, at: Value, lanes: int) -> Number:
+            return Number(memory.load(at + part, lanes) for part in (0, lanes))
 
-        if not table:
-            butterflies(0, 0, [])
-            return
-        with builder.loop(0, steps) as p:
-            entries = (p * (2 * radix - 2) + 2 * k for k in range(radix - 1))
-            twiddles = [Number(table[0].load(entry + part) for part in (0, 1)) for entry in entries]
-            butterflies(p * run, p * run * radix, twiddles)
+        with (
+            builder.loop(0, steps) if left > 1 else nullcontext(builder.index(0)) as p,
+            builder.loop(0, run, point) as q,
+        ):
+            reading, writing = source + p * run + q, target + p * run * radix + q
+            for line in range(0, radix * point * bool(ahead), CACHE_LINE // dtype.bytes):
+                memories[-1].prefetch(numbers[-1] + (p * run + q) * radix + line, locality=2)
+            spectrum = butterfly(lambda j: load(memories[0], reading + run * steps * j, lanes), radix, inverse)
+            for k, value in enumerate(spectrum):
+                if k and left > 1:  # loaded here, since the registers are too few to keep the twiddle factors
+                    value *= load(memories[1], p * (2 * radix - 2) + 2 * (k - 1), 1)
+                for part, vector in zip((0, lanes), value.parts, strict=True):
+                    memories[0].store(writing + run * k + part, vector)
 
-    tables = [kernel.table(pass_twiddles(radix, left, inverse, source.dtype)).memory] if left > 1 else []
-    name = f"fft_{'inverse' if inverse else 'forward'}_{source.dtype}x{lanes}_radix{radix}{'' if tables else '_last'}"
-    call_shared(kernel.builder, name, [source, target, *tables], [stride * point, left], define)
+    memories = [memory, *([kernel.table(pass_twiddles(radix, left, inverse, dtype)).memory] if left > 1 else [])]
+    numbers: list[Value | int] = [*map(kernel.indices.value, places), stride * point, left]
+    name = f"fft_{'inverse' if inverse else 'forward'}_{dtype}x{lanes}_radix{radix}{'_last' * (left == 1)}"
+    if ahead:
+        name, memories, numbers = f"{name}_ahead", [*memories, ahead.memory], [*numbers, ahead.offset]
+    call_shared(kernel.builder, name, memories, numbers, define)
 
 
 def shared_transpose(
@@ -52,15 +74,15 @@ def shared_transpose(
     first: Value,
     length: int,
     slots: Memory,
-    slot: int,
+    offset: Value,
     spacing: int,
     lanes: int,
     scale: float | None,
 ) -> None:
     """Between `lanes` signals of `length` that follow each other from offset `first`, and a vector for each sample.
 
-    Sample `n` has number `slot + n * spacing` of the `slots`. With a `scale` they go to the array, times it, and
-    without one they come from it. The last tile overlaps the one before it.
+    Sample `n` lies `n * spacing` vectors after `offset` in the `slots`. With a `scale` they go to the array, times it,
+    and without one they come from it. The last tile overlaps the one before it.
     """
 
     def define(builder: Builder, memories: list[Memory], numbers: list[Value]) -> None:
@@ -77,4 +99,4 @@ def shared_transpose(
 
     factor = [] if scale in (None, 1) else [builder.constant(scale, array.dtype)]
     name = f"fft_{'read' if scale is None else 'scale' if factor else 'write'}_{array.dtype}x{lanes}_every{spacing}"
-    call_shared(builder, name, [array, slots], [first, length, slot * lanes, *factor], define)
+    call_shared(builder, name, [array, slots], [first, length, offset, *factor], define)

@@ -30,7 +30,7 @@ def stockham_step(
 
     A pass splits `stride` interleaved transforms of `radix * left` points into `radix` times as many of `left` points.
     """
-    spectrum = butterfly([load(q + (p + j * left) * stride) for j in range(radix)], inverse)
+    spectrum = butterfly(lambda j: load(q + (p + j * left) * stride), radix, inverse)
     if left > 1:
         entry = _entries(kernel, pass_twiddles(radix, left, inverse, spectrum[0].re.dtype))
         spectrum[1:] = [value * entry(p, constant(k)) for k, value in enumerate(spectrum[1:])]

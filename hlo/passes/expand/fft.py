@@ -75,17 +75,22 @@ def _expanded(op: Instruction) -> list[Instruction] | None:
         return None
     kind, lengths = op["fft_type"], op["fft_length"]
     inverse, axes = kind.startswith("I"), list(range(op.shape.rank - len(lengths), op.shape.rank))
-    parts = list(map(Array, op.operands))
-    z = _from_real(parts[0]) if kind == "RFFT" else _Pair(*parts)
-    for axis in axes[:-1] if "R" in kind else axes:
+    # JAX moves the axes to the end and back. The transform works on them where they lay, and the transposes cancel.
+    order = op.operands[0]["permutation"] if op.operands[0].opcode == "transpose" else range(op.shape.rank)
+    parts = [Array(ops.transpose(part, np.argsort(order).tolist())) for part in op.operands]
+    axes = [order[axis] for axis in axes]
+    z = _from_real(parts[0], axes[-1]) if kind == "RFFT" else _Pair(*parts)
+    for axis in sorted(axes[:-1] if "R" in kind else axes, reverse=True):
         z = _complex(z, axis, axis, inverse, z.dims[axis] if inverse else 1)
-    return [_to_real(z, lengths[-1]).instruction] if kind == "IRFFT" else [z.re.instruction, z.im.instruction]
+    results = [_to_real(z, axes[-1], lengths[-1])] if kind == "IRFFT" else [z.re, z.im]
+    return [ops.transpose(result.instruction, order) for result in results]
 
 
 def _dft(
     parts: Sequence[Array], dims: Sequence[int], results: int, axes: tuple[int, int], inverse: bool, divisor: int
 ) -> list[Array]:
     attributes = {"dimension": axes[0], "result_dimension": axes[1], "inverse": inverse, "divisor": divisor}
+    attributes |= {"interleaved_operand": False, "interleaved_result": False}
     shapes = [parts[0].instruction.shape.with_dims(dims)] * results
     return list(map(Array, ops.results(Instruction("dft", shapes, [x.instruction for x in parts], attributes))))
 
@@ -146,24 +151,37 @@ def _bluestein(z: _Pair, axis: int, inverse: bool, divisor: int) -> _Pair:
     return _complex(filtered, axis, axis, True, size * divisor).fitted(axis, length) * z.table(chirp, axis)
 
 
-def _from_real(x: Array) -> _Pair:
-    """Along the last dimension. An even length is a complex signal of half that, with the odd samples imaginary."""
-    *others, length = x.dims
-    last, half = len(others), length // 2
+def _is_direct_real(dims: Sequence[int], axis: int, length: int) -> bool:
+    """Whether one `dft` should take real signals of this length along `axis`."""
+    has_lanes = not 1 < math.prod(dims[axis + 1 :]) < _FEW
+    return length % 2 == 0 and has_lanes and _is_direct(length // 2, math.prod(dims) // dims[axis])
+
+
+def _from_real(x: Array, axis: int) -> _Pair:
+    """An even length is a complex signal of half that, with the odd samples imaginary."""
+    before, length, after = x.dims[:axis], x.dims[axis], x.dims[axis + 1 :]
+    last, half = len(x.dims) - 1, length // 2
     if length % 2 or half == 1:
-        return _complex(_Pair(x, x.like(0)), last, last, False, 1).fitted(last, half + 1)
-    if _is_direct(half, math.prod(others)):
-        return _Pair(*_dft([x], [*others, half + 1], 2, (last, last), False, 1))
-    pairs = x.reshape(*others, half, 2)
+        return _complex(_Pair(x, x.like(0)), axis, axis, False, 1).fitted(axis, half + 1)
+    if _is_direct_real(x.dims, axis, length):
+        return _Pair(*_dft([x], [*before, half + 1, *after], 2, (axis, axis), False, 1))
+    if axis != last:
+        return _from_real(Array(ops.transpose(x.instruction, _moved(range(last + 1), axis, last))), last).moved(
+            last, axis
+        )
+    pairs = x.reshape(*before, half, 2)
     z = _complex(_Pair(pairs.take(0), pairs.take(1)), last, last, False, 2)
     return _untangled(z.map(lambda part: ops.concatenate([part, ops.slice_along(part, last, 0, 1)], last)), False)
 
 
-def _to_real(z: _Pair, length: int) -> Array:
-    """Along the last dimension. The imaginary parts that a real signal's spectrum cannot have are ignored."""
-    others, last, half = z.dims[:-1], len(z.dims) - 1, length // 2
-    if length % 2 == 0 and _is_direct(half, math.prod(others)):
-        return _dft([z.re, z.im], [*others, length], 1, (last, last), True, length)[0]
+def _to_real(z: _Pair, axis: int, length: int) -> Array:
+    """The imaginary parts that a real signal's spectrum cannot have are ignored."""
+    dims, last, half = (*z.dims[:axis], length, *z.dims[axis + 1 :]), len(z.dims) - 1, length // 2
+    if _is_direct_real(z.dims, axis, length):
+        return _dft([z.re, z.im], dims, 1, (axis, axis), True, length)[0]
+    if axis != last:
+        signal = _to_real(z.moved(axis, last), last, length)
+        return Array(ops.transpose(signal.instruction, _moved(range(last + 1), last, axis)))
     frequency = Array.iota(S32, z.dims, last)
     alone = frequency.eq(0) if length % 2 else frequency.eq(0) | frequency.eq(half)
     z = _Pair(z.re, alone.where(0, z.im))
@@ -171,7 +189,7 @@ def _to_real(z: _Pair, length: int) -> Array:
         doubled = _Pair(alone.where(z.re, z.re * 2), z.im * 2)  # each stands for its mirror image too
         return _complex(doubled.fitted(last, length), last, last, True, length).re
     z = _complex(_untangled(z, True).fitted(last, half), last, last, True, length)
-    return stack([z.re, z.im]).reshape(*others, length)
+    return stack([z.re, z.im]).reshape(*dims)
 
 
 def _untangled(z: _Pair, inverse: bool) -> _Pair:
