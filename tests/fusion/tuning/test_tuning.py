@@ -47,6 +47,21 @@ def test_a_later_compile_picks_a_record_up_even_past_the_code_cache(tmp_path):
 
 
 @pytest.mark.filterwarnings("error")
+def test_a_record_of_the_first_release_still_finds_its_kernel(tmp_path):
+    stored = {
+        "version": 1,
+        "key": "c81ede418d0ae0185b008b634d06fceebf5ebcc53965a6f9769e9c838fd8902d",
+        "cpu": TARGET.cpu,
+        "target": target_digest(TARGET),
+        "tuning": {"variant": "vector", "overlap": "staged", "unroll": 1, "tile_bytes": 4096, "block_vectors": 2},
+        "checksum": "14202466450ca0f1",
+    }
+    records_folder(tmp_path).mkdir()
+    (records_folder(tmp_path) / "stored.json").write_text(json.dumps(stored))
+    assert "dma_start" in fusion.compile(SOURCE, cache_dir=tmp_path).kernels[0].mlir
+
+
+@pytest.mark.filterwarnings("error")
 def test_records_of_other_chips_are_passed_over_in_silence(tmp_path):
     save_record(tmp_path, replace(record(Tuning(unroll=2)), cpu="pentium"))
     assert not load_records(tmp_path, TARGET)
