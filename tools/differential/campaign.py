@@ -30,8 +30,8 @@ def draw_module(seed: int, focus: Focus) -> tuple[list[Results], Setup, Model]:
     setup = Setup.draw(random.Random(seed))
     setup = replace(setup, variant=focus.variant or setup.variant, also_for=focus.also_for or setup.also_for)
     if focus.gpu:
-        strict = setup.strict_ieee and focus.gpu != "vulkan"
-        setup = Setup(focus.gpu, strict_ieee=strict, donate=setup.donate and focus.gpu == "cuda", as_text=setup.as_text)
+        on_cuda = {"strict_ieee": setup.strict_ieee, "donate": setup.donate, "cooperative": setup.small_caches}
+        setup = replace(Setup(focus.gpu, as_text=setup.as_text), **on_cuda if focus.gpu == "cuda" else {})
     model = Model(setup.strict_ieee)
     return [draw_graph(f"{seed} {number}", model, focus) for number in range(BATCH)], setup, model
 

@@ -6,8 +6,10 @@ import ctypes
 import mmap
 import random
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
+from unittest import mock
 
 import numpy as np
 
@@ -15,6 +17,7 @@ from emitters.ir.target import Config, Target
 from fusion import compiler
 from fusion.backends import backend_for
 from fusion.checking.export import to_stablehlo
+from fusion.gpu.loops import rates
 from fusion.options import Options
 from fusion.planning.planned import Planned
 from fusion.planning.planner import plan_module
@@ -57,7 +60,8 @@ class Setup:
     `vector_bytes`, `masks` and `small_caches` give the schedules of other chips in the instructions of this one.
     `other_threads` is a second thread count, which must give the same bits. `also_for` is a target to compile for
     without running. With `donate`, results take the buffers of inputs. With `as_text`, the graph goes through StableHLO
-    and the importer, which costs it its fusions and layouts.
+    and the importer, which costs it its fusions and layouts. With `cooperative`, a coupled loop on CUDA takes the
+    whole grid however small it is.
     """
 
     target: str = "host"
@@ -73,6 +77,7 @@ class Setup:
     as_text: bool = False
     other_threads: int = 0
     also_for: str = ""
+    cooperative: bool = False
 
     @staticmethod
     def draw(rng: random.Random) -> Setup:
@@ -136,7 +141,8 @@ def check(results: Sequence[Instruction], setup: Setup, model: Model | None = No
         return compiler.load(planned, setup.options())
 
     if setup.target in GPU_TARGET_NAMES:
-        return _check_on_gpu(lambda: compiled(setup), arrays, expected)
+        with mock.patch.multiple(rates, GROUP_STEP=1, GRID_STEP=0) if setup.cooperative else nullcontext():
+            return _check_on_gpu(lambda: compiled(setup), arrays, expected)
     executable = compiled(setup)
     first = _run(executable, arrays, expected, donated, at_end=True)
     for number, (got, value) in enumerate(zip(first, expected, strict=True)):
