@@ -187,7 +187,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
 }
 _OUT_OF_MEMORY, _NO_DEVICE = 2, 100
 _MOST_THREADS, _MOST_COLUMNS, _MOST_ROWS, _MAJOR, _MINOR, _MOST_SHARED_BYTES = 1, 5, 6, 75, 76, 97
-_UNITS = 16
+_UNITS, _COOPERATES = 16, 95
 _MOST_DYNAMIC_BYTES = 8  # of a function
 
 
@@ -285,6 +285,8 @@ class CudaModule:
         threads, *grid, shared = map(driver.attribute, (_MOST_THREADS, _MOST_COLUMNS, _MOST_ROWS, _MOST_SHARED_BYTES))
         for kernel in kernels:
             check_limits(kernel, threads, grid, shared)
+        if any(map(is_cooperative, kernels)) and not driver.attribute(_COOPERATES):
+            raise LaunchError("this device cannot make a cooperative launch: compile with FUSION_DISABLE=iterate")
         self.functions, units = [c_void_p() for _ in kernels], driver.attribute(_UNITS)
         self.grids = [grid_on(units, kernel) for kernel in kernels]
         try:

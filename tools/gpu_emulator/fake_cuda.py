@@ -127,7 +127,7 @@ class FakeCuda:
     """
 
     def __init__(self, devices: int = 1, memory_bytes: int = 1 << 30) -> None:
-        self.attributes = {1: 1024, 5: 2**31 - 1, 6: 65535, 16: UNITS, 75: 8, 76: 0, 97: 163 << 10}
+        self.attributes = {1: 1024, 5: 2**31 - 1, 6: 65535, 16: UNITS, 75: 8, 76: 0, 95: 1, 97: 163 << 10}
         self.devices, self.memory, self.pinned, self.memory_bytes = devices, Memory(), Memory(), memory_bytes
         self.calls, self.launches, self.retained = list[str](), Counter[int](), Counter[int]()
         self.objects: dict[int, tuple[int, Any]] = {}

@@ -23,7 +23,7 @@ from tools.gpu_emulator.retarget import DYNAMIC_ROOM, POLL, SLOT, SLOTS, HostMod
 _POISON = 0xFF  # in every byte, this is NaN in each float type
 _ALIGNMENT = 256
 _BARRIERS = ("nvvm.barrier.cta.sync.aligned.all", "amdgcn.s.barrier")
-_COUNTED_BARRIER = "nvvm.barrier.cta.sync.aligned.count"
+_COUNTED_BARRIER = "nvvm.barrier.cta.sync.count"
 UNITS = 3  # multiprocessors: few, so that the groups of a cooperative launch each take several turns
 _ABANDONED: list[_Thread] = []  # those that would poll for ever
 

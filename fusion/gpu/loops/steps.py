@@ -88,6 +88,7 @@ def _as_step(function: ir.Operation, name: str, threads: int) -> None:
                     ir.Operation.create("llvm.mlir.constant", [word], [], {"value": ir.IntegerAttr.get(word, n)}).result
                     for n in (_STEP_BARRIER, threads)
                 ]
-                intrinsic = {"intrin": ir.StringAttr.get("llvm.nvvm.barrier.cta.sync.aligned.count")}
+                # PTX allows the `aligned` form only where the whole group takes the same path.
+                intrinsic = {"intrin": ir.StringAttr.get("llvm.nvvm.barrier.cta.sync.count")}
                 ir.Operation.create("llvm.call_intrinsic", [], operands, call_attributes(2) | intrinsic)
             op.erase()

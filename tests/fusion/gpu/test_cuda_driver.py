@@ -15,7 +15,7 @@ from jax import lax
 
 import fusion
 from fusion.devices import launcher
-from fusion.gpu.cuda import cards, dlpack, records
+from fusion.gpu.cuda import cards, dlpack, records, runtime
 from fusion.gpu.loops import teams
 from fusion.gpu.resources import find_ptxas
 from tools.gpu_emulator.fake_cuda import FUNCTIONS
@@ -67,6 +67,9 @@ def test_a_large_coupled_loop_is_one_cooperative_launch_that_the_card_can_hold(d
     for _ in range(2):  # the second finds the barrier's counter as the first left it
         assert_right(executable(x), function, x)
     assert fake.calls.count("cuLaunchCooperativeKernel") == fake.calls.count("cuMemcpyDtoHAsync_v2") == 2
+    fake.attributes[launcher._COOPERATES] = 0
+    with pytest.raises(fusion.FusionError, match="cannot make a cooperative launch"):
+        fusion.compile(jax.jit(function).lower(x), target="cuda")(x)
 
 
 def chain(x):
@@ -169,18 +172,42 @@ def test_a_device_array_that_does_not_fit_is_refused(driver):
             executable(*arguments)
 
 
-def test_every_driver_call_is_as_nvidias_header_declares_it():
+@pytest.fixture
+def cuda_h():
     header = Path(find_ptxas() or "/nowhere/bin/ptxas").parents[1] / "include/cuda.h"
     if not header.exists():
         pytest.skip("there is no cuda.h: the cuda extra has one")
-    text = header.read_text()
-    macros = re.findall(r"#define (cu\w+) +(?:__CUDA_API_PT[SD][ZS]\()?(cu\w+)", text)
+    return header.read_text()
+
+
+def test_every_constant_is_as_nvidias_header_defines_it(cuda_h):
+    ours = {
+        "CUDA_ERROR_OUT_OF_MEMORY": launcher._OUT_OF_MEMORY,
+        "CUDA_ERROR_NO_DEVICE": launcher._NO_DEVICE,
+        "CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_BLOCK": launcher._MOST_THREADS,
+        "CU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_X": launcher._MOST_COLUMNS,
+        "CU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_Y": launcher._MOST_ROWS,
+        "CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR": launcher._MAJOR,
+        "CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR": launcher._MINOR,
+        "CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN": launcher._MOST_SHARED_BYTES,
+        "CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT": launcher._UNITS,
+        "CU_DEVICE_ATTRIBUTE_COOPERATIVE_LAUNCH": launcher._COOPERATES,
+        "CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES": launcher._MOST_DYNAMIC_BYTES,
+        "CU_STREAM_NON_BLOCKING": cards._NON_BLOCKING,
+        "CU_STREAM_CAPTURE_MODE_RELAXED": runtime._CAPTURE_MODE_RELAXED,
+        "CU_STREAM_CAPTURE_STATUS_NONE": 0,
+    }
+    assert {name: int(re.search(rf"\s{name} += (\w+)", cuda_h)[1], 0) for name in ours} == ours
+
+
+def test_every_driver_call_is_as_nvidias_header_declares_it(cuda_h):
+    macros = re.findall(r"#define (cu\w+) +(?:__CUDA_API_PT[SD][ZS]\()?(cu\w+)", cuda_h)
     exported = {"cuGraphInstantiateWithFlags": "cuGraphInstantiate"} | {symbol: name for name, symbol in macros}
     narrow = r"(unsigned int|int|CUdevice|CUresult|CU\w+(_attribute|Mode)) \w+"
     used = launcher._SIGNATURES | cards.SIGNATURES
     assert {*used, *records.NATIVE_CALLS} == set(FUNCTIONS)
     for symbol, (_, *arguments) in FUNCTIONS.items():
         assert dict(macros).get(symbol, symbol) == symbol  # and not an older version of it
-        declared = re.search(rf"CUDAAPI {exported.get(symbol, symbol)}\((.*?)\);", text, re.DOTALL)[1].split(",")
+        declared = re.search(rf"CUDAAPI {exported.get(symbol, symbol)}\((.*?)\);", cuda_h, re.DOTALL)[1].split(",")
         sizes = [4 if re.fullmatch(narrow, each.strip()) else 8 for each in declared if each != "void"]
         assert [*map(ctypes.sizeof, arguments)] == [*map(ctypes.sizeof, used.get(symbol, arguments))] == sizes, symbol
