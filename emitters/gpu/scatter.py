@@ -7,6 +7,7 @@ updates that could meet. Many are sorted by the element that they reach, and eac
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 from mlir import ir
 
@@ -54,14 +55,18 @@ def colliding_axes(axes: Axes) -> list[int]:
     return [*axes.serial, *(axis for d, axis in axes.of_operand.items() if d in indexed)] if axes.serial else []
 
 
+def atomic_opcodes(axes: Axes) -> Sequence[str]:
+    """For each array, how it is combined, if updates may meet and their order does not matter."""
+    return (commutative_opcodes(axes.op["body"]) if colliding_axes(axes) else None) or ()
+
+
 def plan(fusion: Fusion, backend: Backend) -> KernelPlan | Refusal:
     """Threads share out the parallel axes of the updates, and each loops over the serial ones."""
     op = sole_scatter(fusion)
     if isinstance(op, Refusal):
         return op
     axes, live, count, gpu = Axes(op), live_results(fusion), len(op.shapes), gpu_of(backend.config)
-    colliding = colliding_axes(axes)
-    atomics = commutative_opcodes(op["body"]) if colliding else ()
+    colliding, atomics = colliding_axes(axes), atomic_opcodes(axes)
     if len(live) < count and not atomics:
         return Refusal(f"{op.name} combines several arrays, and not all of them are results")
     aliases, taken = {}, set(post_order(op.operands[count:], set(fusion.inputs)))

@@ -16,7 +16,7 @@ from emitters.gpu.linalg import workspace_bytes
 from emitters.gpu.matmul import LEAST_SIDE, SMALL_TILE
 from emitters.gpu.matmul.attention import choose_attention
 from emitters.gpu.matmul.tensor_cores import is_tf32
-from emitters.gpu.scatter import LONGEST_SERIAL, colliding_axes
+from emitters.gpu.scatter import LONGEST_SERIAL, atomic_opcodes, colliding_axes
 from emitters.gpu.target import THREADS, gpu_of
 from emitters.heroes.nanokernel.product import accumulator_of
 from emitters.heroes.scatter import Axes
@@ -103,6 +103,7 @@ class Gpu(GpuBackend, CompilingBackend):
             _split_reduction,
             _overwrite_in_parallel,
             _separate_operands,
+            _keep_scattered,
         ):
             computation = rewrite(computation, rule)
         return own_fills(computation)
@@ -234,3 +235,10 @@ def _separate_operands(op: Instruction) -> Instruction | None:
     if not repeated:
         return None
     return op.replace(Instruction("copy", x.shape, [x]) if n in repeated else x for n, x in enumerate(op.operands))
+
+
+def _keep_scattered(op: Instruction) -> list[Instruction] | None:
+    """A combiner may read all the arrays of a scatter, so each needs a buffer even if its result is unused."""
+    if op.opcode != "scatter" or len(op.shapes) == 1 or atomic_opcodes(Axes(op)):
+        return None
+    return list(ops.results(Instruction("optimization_barrier", op.shapes, ops.results(op))))

@@ -111,6 +111,27 @@ def test_scatters_with_atomics(on_gpu, draw):
     assert all("atomically" in text_of([plan]) for plan in plans if plan.emitter == "scatter")
 
 
+def test_a_scatter_whose_combiner_reads_an_array_that_is_no_result(run_on_gpu):
+    source = """
+    combine {
+      value = s32[] parameter(0)
+      count = s32[] parameter(1)
+      update = s32[] parameter(2)
+      step = s32[] parameter(3)
+      ROOT new = (s32[], s32[]) tuple(s32[] add(value, s32[] multiply(update, count)), s32[] add(count, step))
+    }
+    ENTRY main {
+      x = s32[3] parameter(0)
+      i = s32[4,1] parameter(1)
+      u = s32[4] parameter(2)
+      both = (s32[3], s32[3]) scatter(x, x, i, u, u), update_window_dims={}, inserted_window_dims={0},
+        scatter_dims_to_operand_dims={0}, index_vector_dim=1, to_apply=combine
+      ROOT first = s32[3] get-tuple-element(both), index=0
+    }"""
+    (got,), _ = run_on_gpu(source, np.int32([1, 2, 3]), np.int32([[2], [0], [2], [7]]), np.int32([10, 20, 30, 40]))
+    assert got.tolist() == [1 + 20 * 1, 2, 3 + 10 * 3 + 30 * 13]
+
+
 def test_the_last_of_several_overwrites_wins(on_gpu, draw):
     def function(x, i, many):
         unique = many.at[order].set(many * 2, unique_indices=True)
