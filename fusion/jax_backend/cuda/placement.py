@@ -22,6 +22,7 @@ from hlo.passes.lapack import CUDA_TARGETS
 _LARGE_MULTIPLY_ADDS = 1 << 21
 _LONG_DEPTH = 1024  # a library splits such a sum among groups
 _LEAST_OPERAND_ELEMENTS = 100  # below it, by its xla_gpu_gemm_rewrite_size_threshold, XLA calls no library either
+_THIN_SIDE = 32  # memory limits a product with two such sides. In a loop it is ours, so that the loop can be one launch
 _LONG_SORT = 1024
 _LONG_FFT, _LARGE_FFT = 512, 1 << 16
 _LARGE_ORDER = 32
@@ -53,11 +54,12 @@ class CudaPlacement(Placement):
     def __init__(self, module: Any, has_peers: bool) -> None:
         super().__init__(module, has_peers)
         defined = functions(module)
+        in_loops = _in_loops(module)
         for op in nested_ops(module.operation):
             inner = [op]
             if op.name == "stablehlo.composite" and kind_of(op) not in _SORTS:
                 inner = nested_ops(defined[op.attributes["decomposition"].value])
-            if reason := next(filter(None, map(library_reason, inner)), None):
+            if reason := next(filter(None, (library_reason(each, op in in_loops) for each in inner)), None):
                 self._leave(op, reason, foreign=True)
 
     def _site(self, op: Any, splits: bool) -> Hashable | None:
@@ -95,7 +97,18 @@ class CudaPlacement(Placement):
         return kind_of(op) not in _UNFUSED and not super().stays(op)
 
 
-def library_reason(op: Any) -> str | None:
+def _in_loops(module: Any) -> set[Any]:
+    """The ops that a `while` holds or calls."""
+    defined, found = functions(module), set[Any]()
+    pending = [op for op in nested_ops(module.operation) if op.name == "stablehlo.while"]
+    while pending:
+        if (outer := pending.pop()) not in found:
+            found.update(inner := nested_ops(outer))
+            pending += (defined[op.attributes["callee"].value] for op in inner if op.name == "func.call")
+    return found
+
+
+def library_reason(op: Any, in_loop: bool) -> str | None:
     """Why a vendor's library should run `op`, if it should."""
     kind = kind_of(op)
     if kind == "stablehlo.rng":
@@ -115,7 +128,8 @@ def library_reason(op: Any) -> str | None:
         )
         rows, columns = (shape.size // (batch * depth) for shape in known[:2])
         tiled = min(rows, columns, depth) > 1 and (rows + columns) * depth >= _LEAST_OPERAND_ELEMENTS
-        return "it is a large product" if tiled and _is_large(last.size, depth) else None
+        thin = in_loop and sorted((rows, columns, depth))[1] <= _THIN_SIDE
+        return "it is a large product" if tiled and not thin and _is_large(last.size, depth) else None
     if kind == "stablehlo.convolution":
         features = dialect.ConvDimensionNumbers(op.attributes["dimension_numbers"]).kernel_output_feature_dimension
         return "it is a large convolution" if _is_large(last.size, known[1].size // known[1].dims[features]) else None

@@ -83,6 +83,15 @@ def test_small_and_thin_products_are_ours():
     assert "dot" in ours and "dot_general" not in kept and not reasons
 
 
+@pytest.mark.parametrize("width, stays", [(16, False), (256, True)])
+def test_a_thin_product_does_not_take_an_ensemble_from_us(width, stays):
+    def function(x, w):
+        return lax.fori_loop(0, 99, lambda _, x: jax.jit(jnp.matmul)(jnp.tanh(x), w), x)
+
+    assert ("while" in placed(function, (1 << 16, width), (width, width))[0]) == stays
+    assert "dot_general" in placed(jnp.matmul, (1 << 16, width), (width, width))[0]
+
+
 def test_what_xla_may_fuse_with_a_product_stays_with_it():
     def function(x, w, other):
         return jax.nn.softmax(jax.nn.relu(jnp.sin(x) @ w + 1)), jnp.cos(other) + 1
