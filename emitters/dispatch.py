@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
 from emitters.ir.backend import Backend
 from emitters.ir.fusion import Fusion
-from emitters.ir.plan import KernelPlan, Refusal
+from emitters.ir.plan import KernelPlan, Refusal, Thrift
 from hlo.errors import FusionError
 
 
@@ -28,7 +28,25 @@ def classify(fusion: Fusion, backend: Backend) -> KernelPlan | Refusal:
     for emitter in backend.emitters:
         plan = Refusal("it is disabled") if emitter.name in backend.config.disable else emitter.plan(fusion, backend)
         if isinstance(plan, KernelPlan):
-            return replace(plan, emitter=emitter.name, refusals=tuple(refusals), tuning=backend.tuning)
+            thrift = Thrift(backend.code_price, backend.repeats)
+            return replace(plan, emitter=emitter.name, refusals=tuple(refusals), tuning=backend.tuning, thrift=thrift)
         refusals.append((emitter.name, plan.reason))
     reasons = "; ".join(f"{name}: {reason}" for name, reason in refusals)
     return Refusal(f"no emitter for target {backend.config.target.name} takes it ({reasons})")
+
+
+class Classifier:
+    """`classify` for the fusions of one module, whose layers repeat. Equal fusions are planned once."""
+
+    def __init__(self) -> None:
+        self._plans: dict[Hashable, KernelPlan] = {}
+
+    def classify(self, fusion: Fusion, backend: Backend) -> KernelPlan | Refusal:
+        if backend.config.emitters:  # an outside one may go by names, which the key leaves out
+            return classify(fusion, backend)
+        key = fusion.key, backend.tuning, backend.config
+        if (known := self._plans.get(key)) and known.thrift.covers(Thrift(backend.code_price, backend.repeats)):
+            return known.for_twin(fusion)
+        if isinstance(plan := classify(fusion, backend), KernelPlan):
+            self._plans[key] = plan
+        return plan

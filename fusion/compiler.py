@@ -24,10 +24,10 @@ from fusion.wording import counted
 from hlo.errors import UnsupportedError
 from hlo.ir import Module
 from hlo.passes.pipeline import optimize
-from hlo.read import DynamicShapeError, read_module
+from hlo.read import DynamicShapeError
 from hlo.read.opaque import site_refusal
 from hlo.shape import Shape
-from indexing.expr import keeping_expressions
+from indexing.interning import keeping_expressions
 
 
 @contextmanager
@@ -51,6 +51,8 @@ def compile(source: Any, **options: Any) -> Executable | PolymorphicExecutable:
 
 @_compiling()
 def _compile_source(source: Any, options: Options, argument_shapes: Sequence[Shape] | None = None) -> Executable:
+    from hlo.read import read_module
+
     stopwatch = Stopwatch()
     with stopwatch.phase("read"):
         module = read_module(source, argument_shapes)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import cached_property
 from typing import Any, Literal
 
 import ml_dtypes
@@ -25,27 +26,27 @@ class DType:
     bits: int
     numpy: np.dtype[Any]
 
-    @property
+    @cached_property
     def bytes(self) -> int:
         return self.numpy.itemsize
 
-    @property
+    @cached_property
     def is_float(self) -> bool:
         return self.kind == "float"
 
-    @property
+    @cached_property
     def is_narrow_float(self) -> bool:
         return self.kind == "float" and self.bits < 32
 
-    @property
+    @cached_property
     def is_integer(self) -> bool:
         return self.kind in ("signed", "unsigned")
 
-    @property
+    @cached_property
     def is_signed(self) -> bool:
         return self.kind == "signed"
 
-    @property
+    @cached_property
     def is_complex(self) -> bool:
         return self.kind == "complex"
 
@@ -54,7 +55,7 @@ class DType:
         """The type of a complex number's parts. A real type is its own."""
         return BY_NAME[f"f{self.bits // 2}"] if self.is_complex else self
 
-    @property
+    @cached_property
     def integer_range(self) -> tuple[int, int]:
         """The least and the greatest value of an integer or predicate type."""
         return (-(1 << self.bits - 1), (1 << self.bits - 1) - 1) if self.is_signed else (0, (1 << self.bits) - 1)

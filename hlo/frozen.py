@@ -7,7 +7,7 @@ Here only `__init__` is compiled, when it is first called. `dataclasses.field`, 
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import MISSING, Field, FrozenInstanceError, dataclass, field, fields
+from dataclasses import MISSING, Field, FrozenInstanceError, dataclass, field, fields, is_dataclass
 from operator import attrgetter
 from typing import Any, TypeVar, dataclass_transform, overload
 
@@ -26,7 +26,8 @@ def frozen(cls: Any = None, /, *, eq: bool = True) -> Any:
     if cls is None:
         return lambda cls: frozen(cls, eq=eq)  # type: ignore[call-overload]
     cls.__doc__ = cls.__doc__ or cls.__name__  # or `dataclass` works one out from the signature
-    dataclass(cls, init=False, repr=False, eq=False)
+    dataclass(cls, init=False, repr=False, eq=False, frozen=is_dataclass(cls))  # it must agree with its bases
+    cls.__dataclass_params__.frozen = True
     methods: dict[str, Any] = {
         "__init__": _Init(cls),
         "__repr__": _repr,

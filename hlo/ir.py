@@ -5,13 +5,13 @@ from __future__ import annotations
 import hashlib
 import itertools
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from hlo.dtypes import DType
+from hlo.frozen import frozen
 from hlo.opcodes import OPCODES, Kind
 from hlo.provenance import Source
 from hlo.shape import Shape
@@ -46,9 +46,11 @@ class Instruction:
     """One op. It is its own value if it has one result, and is otherwise read through `get_tuple_element`.
 
     `instruction["name"]` is an attribute. `serial` grows with each new instruction, so operands sort before users.
+    `shape`, `dtype` and `dims` are those of the first result.
     """
 
-    __slots__ = ("__weakref__", "attributes", "name", "opcode", "operands", "serial", "shapes", "source")
+    __slots__ = ("__weakref__", "attributes", "dims", "dtype", "kind", "name", "opcode", "operands",
+                 "serial", "shape", "shapes", "source")  # fmt: skip
 
     def __init__(
         self,
@@ -66,22 +68,11 @@ class Instruction:
         self.name = name or opcode  # not unique: the printer numbers repeats
         self.source = source
         self.serial = next(_serials)
-
-    @property
-    def shape(self) -> Shape:
-        return self.shapes[0]
-
-    @property
-    def dtype(self) -> DType:
-        return self.shapes[0].dtype
-
-    @property
-    def dims(self) -> tuple[int, ...]:
-        return self.shapes[0].dims
-
-    @property
-    def kind(self) -> Kind:
-        return OPCODES[self.opcode].kind
+        self.kind: Kind = OPCODES[opcode].kind if opcode in OPCODES else "control"  # `verify` refuses that one
+        if self.shapes:
+            self.shape: Shape = self.shapes[0]
+            self.dtype: DType = self.shape.dtype
+            self.dims: tuple[int, ...] = self.shape.dims
 
     def __getitem__(self, attribute: str) -> Any:
         return self.attributes[attribute]
@@ -119,17 +110,22 @@ def post_order(roots: Iterable[Instruction], stop: Container[Instruction] = ()) 
     """Everything that `roots` need, operands first. Instructions in `stop` are listed but not looked through."""
     order: list[Instruction] = []
     seen: set[Instruction] = set()
-    stack = [(root, False) for root in reversed(list(roots))]
-    while stack:
-        instruction, expanded = stack.pop()
-        if expanded:
-            order.append(instruction)
-        elif instruction not in seen:
-            seen.add(instruction)
-            stack.append((instruction, True))
-            if instruction not in stop:
-                stack.extend((operand, False) for operand in reversed(instruction.operands) if operand not in seen)
-    return order
+    path: list[Instruction] = []
+    pending = [iter(roots)]
+    while True:
+        for instruction in pending[-1]:
+            if instruction not in seen:
+                seen.add(instruction)
+                if instruction.operands and instruction not in stop:
+                    path.append(instruction)
+                    pending.append(iter(instruction.operands))
+                    break
+                order.append(instruction)
+        else:
+            if not path:
+                return order
+            pending.pop()
+            order.append(path.pop())
 
 
 def dependents(computation: Computation, sources: Iterable[Instruction]) -> set[Instruction]:
@@ -150,7 +146,7 @@ def copied(roots: Sequence[Instruction], replacements: Mapping[Instruction, Inst
     return tuple(new[root] for root in roots)
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@frozen(eq=False)
 class Computation:
     """A function from flat parameters to flat results. It captures nothing.
 
@@ -220,7 +216,7 @@ def structural_key(roots: Sequence[Instruction], inputs: Sequence[Instruction], 
     return hashlib.sha256(repr(parts).encode()).digest()
 
 
-@dataclass(frozen=True, repr=False)
+@frozen
 class Module:
     name: str
     entry: Computation

@@ -4,15 +4,15 @@ Attributes are hashable: integers, strings, tuples, `Literal`s and `Computation`
 StableHLO's names. All operands of an elementwise op have the dimensions of its result.
 """
 
-from dataclasses import dataclass
 from typing import Literal
 
 from hlo.dtypes import DType
+from hlo.frozen import frozen
 
 Kind = Literal["source", "elementwise", "movement", "reduction", "hero", "control"]
 
 
-@dataclass(frozen=True)
+@frozen
 class Opcode:
     name: str
     kind: Kind

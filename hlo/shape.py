@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 from hlo.dtypes import DType
 
@@ -43,11 +44,7 @@ class Shape:
     @property
     def strides(self) -> tuple[int, ...]:
         """How many elements apart the neighbours along each dimension lie."""
-        strides, step = [0] * self.rank, 1
-        for dimension in self.minor_to_major:
-            strides[dimension] = step
-            step *= self.dims[dimension]
-        return tuple(strides)
+        return _strides(self.dims, self.layout)
 
     def with_dtype(self, dtype: DType) -> Shape:
         return Shape(dtype, self.dims, self.layout)
@@ -59,6 +56,15 @@ class Shape:
     def __repr__(self) -> str:
         layout = "{" + ",".join(map(str, self.layout)) + "}" if self.layout else ""
         return f"{self.dtype}[{','.join(map(str, self.dims))}]{layout}"
+
+
+@lru_cache(maxsize=1024)
+def _strides(dims: tuple[int, ...], layout: tuple[int, ...] | None) -> tuple[int, ...]:
+    strides, step = [0] * len(dims), 1
+    for dimension in layout or reversed(range(len(dims))):
+        strides[dimension] = step
+        step *= dims[dimension]
+    return tuple(strides)
 
 
 def reshape_groups(dims: Sequence[int], new_dims: Sequence[int]) -> Iterator[tuple[list[int], list[int]]]:

@@ -7,55 +7,17 @@ expression knows its own, and equal expressions are one object. Division rounds 
 from __future__ import annotations
 
 import math
-import threading
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
-from typing import Any, NamedTuple, TypeVar
-from weakref import WeakValueDictionary
+from typing import Any, NamedTuple
 
-_interned: WeakValueDictionary[Any, Any] = WeakValueDictionary()
-_lock = threading.RLock()
-_T = TypeVar("_T")
-
-
-# While anyone is in `keeping_expressions`, strong references to what was made last.
-_kept: dict[Any, Any] = {}
-_keepers: list[None] = []
-_MOST_KEPT = 100_000  # about 50 MB
-
-
-def _intern(kind: type[_T], *fields: Any) -> _T:
-    key = (kind, *fields)
-    found = _kept.get(key)
-    if found is None:
-        with _lock:
-            found = _interned.get(key)
-            if found is None:
-                found = _interned[key] = kind(*fields)
-            if _keepers:
-                if len(_kept) >= _MOST_KEPT:
-                    _kept.clear()
-                _kept[key] = found
-    return found
-
-
-@contextmanager
-def keeping_expressions() -> Iterator[None]:
-    """Keep expressions alive for a while. A compile would otherwise make and drop the same ones many times."""
-    _keepers.append(None)
-    try:
-        yield
-    finally:
-        with _lock:
-            _keepers.pop()
-            if not _keepers:
-                _kept.clear()
+from indexing.interning import intern, keep, recall
 
 
 class Atom:
-    """A term that is not a sum. `order` sorts atoms the same way in every run."""
+    """A term that is not a sum. `order` sorts atoms the same way in every run. A static one holds no runtime value."""
 
-    __slots__ = ("__weakref__", "high", "low", "order", "variables")
+    __slots__ = ("__weakref__", "high", "is_static", "low", "order", "variables")
+    is_static: bool
     low: int
     high: int
     order: tuple[Any, ...]
@@ -68,7 +30,7 @@ class Variable(Atom):
     def __init__(self, name: str, low: int, high: int) -> None:
         self.name, self.low, self.high = name, low, high
         self.order = (0, name.rstrip("0123456789"), len(name), name, low, high)
-        self.variables = frozenset([self])
+        self.variables, self.is_static = frozenset([self]), True
 
     def __repr__(self) -> str:
         return self.name
@@ -82,7 +44,7 @@ class RuntimeValue(Atom):
     def __init__(self, source: Any, index: Index, low: int, high: int) -> None:
         self.source, self.index, self.low, self.high = source, index, low, high
         self.order = (3, source.serial, tuple(e.order for e in index), low, high)
-        self.variables = variables_of(index)
+        self.variables, self.is_static = variables_of(index), False
 
     def __repr__(self) -> str:
         return f"{self.source.name}[{', '.join(map(str, self.index))}]"
@@ -94,7 +56,7 @@ class Division(Atom):
 
     def __init__(self, dividend: Expr, divisor: int) -> None:
         self.dividend, self.divisor, self.variables = dividend, divisor, dividend.variables
-        self.order = (1, dividend.order, divisor, self.keyword)
+        self.order, self.is_static = (1, dividend.order, divisor, self.keyword), dividend.is_static
 
     def __repr__(self) -> str:
         bare = isinstance(self.dividend.atom, Variable | RuntimeValue | Extremum)
@@ -128,26 +90,31 @@ class Extremum(Atom):
         pick = min if keyword == "min" else max
         self.keyword, self.operands, self.variables = keyword, (left, right), left.variables | right.variables
         self.low, self.high = pick(left.low, right.low), pick(left.high, right.high)
-        self.order = (2, keyword, left.order, right.order)
+        self.order, self.is_static = (2, keyword, left.order, right.order), left.is_static and right.is_static
 
     def __repr__(self) -> str:
         return f"{self.keyword}({self.operands[0]}, {self.operands[1]})"
 
 
 class Expr:
-    """Build these with `constant`, `variable` and the operators, never directly."""
+    """Build these with `constant`, `variable` and the operators, never directly.
 
-    __slots__ = ("__weakref__", "high", "low", "offset", "terms", "variables")
+    `atom` is the atom that is this whole expression, if there is one.
+    """
+
+    __slots__ = ("__weakref__", "atom", "high", "is_static", "low", "offset", "terms", "variables")
 
     def __init__(self, terms: tuple[tuple[Atom, int], ...], offset: int) -> None:
         self.terms, self.offset = terms, offset
-        low = high = offset
+        self.atom = terms[0][0] if len(terms) == 1 and terms[0][1] == 1 and not offset else None
+        low, high, is_static = offset, offset, True
         variables: frozenset[Variable] = frozenset()
         for atom, scale in terms:
             low += scale * (atom.low if scale > 0 else atom.high)
             high += scale * (atom.high if scale > 0 else atom.low)
             variables = variables | atom.variables if variables else atom.variables
-        self.low, self.high, self.variables = low, high, variables
+            is_static = is_static and atom.is_static
+        self.low, self.high, self.variables, self.is_static = low, high, variables, is_static
 
     @property
     def order(self) -> tuple[Any, ...]:
@@ -157,13 +124,11 @@ class Expr:
     def is_constant(self) -> bool:
         return not self.terms
 
-    @property
-    def atom(self) -> Atom | None:
-        """The atom that is this whole expression, if there is one."""
-        return self.terms[0][0] if len(self.terms) == 1 and self.terms[0][1] == 1 and not self.offset else None
-
     def coefficient(self, atom: Atom | None) -> int:
-        return next((scale for term, scale in self.terms if term is atom), 0)
+        for term, scale in self.terms:
+            if term is atom:
+                return scale
+        return 0
 
     def atoms(self) -> Iterator[Atom]:
         """Every atom, nested ones included."""
@@ -176,14 +141,14 @@ class Expr:
                     yield from expr.atoms()
 
     def __add__(self, other: Expr | int) -> Expr:
-        if isinstance(other, Expr):
-            return linear_sum(((self, 1), (other, 1)))
-        return _intern(Expr, self.terms, self.offset + other) if other else self
+        if not isinstance(other, Expr):
+            return intern(Expr, self.terms, self.offset + other) if other else self
+        return linear_sum(((self, 1), (other, 1)))
 
     __radd__ = __add__
 
     def __sub__(self, other: Expr | int) -> Expr:
-        return self + other * -1
+        return linear_sum(((self, 1), (other, -1))) if isinstance(other, Expr) else self + -other
 
     def __rsub__(self, other: int) -> Expr:
         return self * -1 + other
@@ -194,16 +159,16 @@ class Expr:
     def __mul__(self, factor: int) -> Expr:
         if factor == 1:
             return self
-        terms = tuple((atom, scale * factor) for atom, scale in self.terms) if factor else ()
-        return _intern(Expr, terms, self.offset * factor)
+        terms = tuple([(atom, scale * factor) for atom, scale in self.terms]) if factor else ()
+        return intern(Expr, terms, self.offset * factor)
 
     __rmul__ = __mul__
 
     def __floordiv__(self, divisor: int) -> Expr:
-        return _floordiv(self, divisor)
+        return recall(key := (self, "//", divisor)) or keep(key, _floordiv(self, divisor), self.is_static)
 
     def __mod__(self, divisor: int) -> Expr:
-        return _mod(self, divisor)
+        return recall(key := (self, "%", divisor)) or keep(key, _mod(self, divisor), self.is_static)
 
     def substitute(self, values: Mapping[Any, Expr]) -> Expr:
         """Replace the atoms that are keys of `values`, and simplify."""
@@ -262,14 +227,14 @@ class Constraint(NamedTuple):
 
 
 def constant(value: int) -> Expr:
-    return _intern(Expr, (), value)
+    return intern(Expr, (), value)
 
 
 ZERO = constant(0)
 
 
 def of_atom(atom: Atom) -> Expr:
-    return _intern(Expr, ((atom, 1),), 0)
+    return recall(atom) or keep(atom, intern(Expr, ((atom, 1),), 0), atom.is_static)
 
 
 def variable(name: str, low: int, high: int) -> Expr:
@@ -278,11 +243,11 @@ def variable(name: str, low: int, high: int) -> Expr:
 
 
 def variable_atom(name: str, low: int, high: int) -> Variable:
-    return _intern(Variable, name, low, high)
+    return intern(Variable, name, low, high)
 
 
 def runtime_value(source: Any, index: Index, low: int, high: int) -> Expr:
-    return constant(low) if low == high else of_atom(_intern(RuntimeValue, source, index, low, high))
+    return constant(low) if low == high else of_atom(intern(RuntimeValue, source, index, low, high))
 
 
 def extremum(keyword: str, left: Expr, right: Expr) -> Expr:
@@ -291,29 +256,34 @@ def extremum(keyword: str, left: Expr, right: Expr) -> Expr:
     if gap.high <= 0 or gap.low >= 0:
         return left if (gap.high <= 0) == (keyword == "min") else right
     left, right = sorted((left, right), key=lambda expr: (expr.is_constant, expr.order))
-    return of_atom(_intern(Extremum, keyword, left, right))
+    return of_atom(intern(Extremum, keyword, left, right))
 
 
 def variables_of(exprs: Iterable[Expr]) -> frozenset[Variable]:
-    return frozenset().union(*(expr.variables for expr in exprs))
+    return frozenset().union(*[expr.variables for expr in exprs])
 
 
 def substitute(index: Iterable[Expr], values: Mapping[Variable, Expr]) -> Index:
-    return tuple(expr.substitute(values) for expr in index)
+    return tuple([expr.substitute(values) for expr in index])
 
 
 def linear_sum(parts: Iterable[tuple[Expr, int]], offset: int = 0) -> Expr:
     """The sum of each expression times its factor, plus `offset`."""
+    parts = tuple(parts)
+    if found := recall(key := (offset, parts)):
+        return found
     scales: dict[Atom, int] = {}
+    is_static = True
     for expr, factor in parts:
+        is_static = is_static and expr.is_static
         offset += expr.offset * factor
         for atom, scale in expr.terms:
             scales[atom] = scales.get(atom, 0) + scale * factor
     terms = [term for term in scales.items() if term[1]]
     if len(terms) > 1:
         terms.sort(key=lambda term: term[0].order)
-    total = _intern(Expr, tuple(terms), offset)
-    return _rejoin_digits(total) if len(terms) > 1 else total
+    total = intern(Expr, tuple(terms), offset)
+    return keep(key, _rejoin_digits(total) if len(terms) > 1 else total, is_static)
 
 
 def _rejoin_digits(total: Expr) -> Expr:
@@ -330,7 +300,7 @@ def _rejoin_digits(total: Expr) -> Expr:
             return linear_sum([(total, 1), (of_atom(atom), -scale), (quotient, -scale * c), (x, scale)])
         for other in above:
             if isinstance(other, Mod) and other is not atom and (quotient % other.divisor).atom is other:
-                rest = _intern(Expr, tuple(t for t in total.terms if t[0] not in (atom, other)), total.offset)
+                rest = intern(Expr, tuple(t for t in total.terms if t[0] not in (atom, other)), total.offset)
                 whole = x % (c * other.divisor)
                 if not whole.coefficient(other):
                     return linear_sum([(rest, 1), (whole, scale)])
@@ -341,7 +311,7 @@ def _split(expr: Expr, divisor: int) -> tuple[Expr, Expr]:
     """(quotient, rest) with expr = quotient * divisor + rest, where no term of rest is a multiple of divisor."""
     quotient = tuple((atom, scale // divisor) for atom, scale in expr.terms if scale % divisor == 0)
     rest = tuple(term for term in expr.terms if term[1] % divisor)
-    return _intern(Expr, quotient, expr.offset // divisor), _intern(Expr, rest, expr.offset % divisor)
+    return intern(Expr, quotient, expr.offset // divisor), intern(Expr, rest, expr.offset % divisor)
 
 
 def _common_factor(expr: Expr, divisor: int) -> tuple[int, Expr, Expr] | None:
@@ -373,7 +343,7 @@ def _floordiv(expr: Expr, divisor: int) -> Expr:
     inner = rest.atom
     if isinstance(inner, Mod) and inner.divisor % divisor == 0:
         return quotient + inner.dividend // divisor % (inner.divisor // divisor)
-    return quotient + of_atom(_intern(FloorDiv, rest, divisor))
+    return quotient + of_atom(intern(FloorDiv, rest, divisor))
 
 
 def _mod(expr: Expr, divisor: int) -> Expr:
@@ -386,7 +356,7 @@ def _mod(expr: Expr, divisor: int) -> Expr:
     for atom, scale in rest.terms:
         if isinstance(atom, Mod) and scale * atom.divisor % divisor == 0:
             return linear_sum([(rest, 1), (of_atom(atom), -scale), (atom.dividend, scale)]) % divisor
-    return of_atom(_intern(Mod, rest, divisor))
+    return of_atom(intern(Mod, rest, divisor))
 
 
 def _substitute(atom: Atom, values: Mapping[Any, Expr]) -> Expr:

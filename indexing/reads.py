@@ -13,6 +13,7 @@ from hlo.errors import UnsupportedError
 from hlo.ir import Instruction
 from hlo.shape import Shape, reshape_groups
 from indexing.expr import ZERO, Constraint, Expr, Index, constant, linear_sum, runtime_value, variable
+from indexing.interning import keep, recall
 
 
 class Read(NamedTuple):
@@ -24,7 +25,9 @@ class Read(NamedTuple):
 
 
 def identity_index(dims: Sequence[int], prefix: str = "d") -> Index:
-    return tuple(variable(f"{prefix}{d}", 0, size - 1) for d, size in enumerate(dims))
+    if found := recall(key := ("identity", prefix, *dims)):
+        return found
+    return keep(key, tuple(variable(f"{prefix}{d}", 0, size - 1) for d, size in enumerate(dims)), True)
 
 
 def linearize(index: Sequence[Expr], dims: Sequence[int]) -> Expr:
@@ -53,11 +56,13 @@ def reshape_index(index: Index, dims: Sequence[int], new_dims: Sequence[int]) ->
     result = [ZERO] * len(new_dims)
     if 0 in dims:
         return tuple(result)
+    if found := recall(key := ("reshape", tuple(index), tuple(dims), tuple(new_dims))):
+        return found
     for sources, targets in reshape_groups(dims, new_dims):
         position = linearize([index[d] for d in sources], [dims[d] for d in sources])
         for d, expr in zip(targets, delinearize(position, [new_dims[d] for d in targets]), strict=True):
             result[d] = expr
-    return tuple(result)
+    return keep(key, tuple(result), all(expr.is_static for expr in index))
 
 
 def clamped_starts(starts: Sequence[Instruction], dims: Sequence[int], window: Sequence[int]) -> Index:

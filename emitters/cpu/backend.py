@@ -3,27 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Container, Sequence
-from dataclasses import dataclass
+from importlib import import_module
 
 from emitters.cpu import chain, parts, scan
 from emitters.cpu.lowering import CpuLowering
 from emitters.cpu.nest.schedule import plan_nest
 from emitters.cpu.overlap.schedule import overlapped_nest
-from emitters.heroes import (
-    concatenate,
-    decompose,
-    draw,
-    dynamic_update_slice,
-    fft,
-    linalg,
-    loop,
-    nanokernel,
-    outside,
-    scatter,
-    sort,
-    sparse,
-    tiled,
-)
 from emitters.ir.backend import Backend, Emitter
 from emitters.ir.fusion import Fusion, Stage
 from emitters.ir.plan import KernelDefinition, KernelPlan, Refusal
@@ -32,25 +17,32 @@ from emitters.ir.statement import Statement, statement_of
 from emitters.ir.tile_axes import TileAxis
 from emitters.values.kernel import KernelBuilder
 from emitters.values.site import Site
+from hlo.frozen import frozen
 from hlo.ir import Instruction
 
+
+def _hero(name: str) -> Emitter:
+    """The `EMITTER` of `emitters.heroes.<name>`, which is imported when a fusion first gets as far as asking it."""
+    return Emitter(name, lambda *asked: import_module(f"emitters.heroes.{name}").EMITTER.plan(*asked))
+
+
 _HEROES = (
-    nanokernel,
-    tiled,
-    concatenate,
-    dynamic_update_slice,
-    loop,
-    scatter,
-    sort,
-    linalg,
-    decompose,
-    sparse,
-    fft,
-    draw,
+    _hero("nanokernel"),
+    _hero("tiled"),
+    _hero("concatenate"),
+    _hero("dynamic_update_slice"),
+    _hero("loop"),
+    _hero("scatter"),
+    _hero("sort"),
+    _hero("linalg"),
+    _hero("decompose"),
+    _hero("sparse"),
+    _hero("fft"),
+    _hero("draw"),
 )
 
 
-@dataclass(frozen=True)
+@frozen
 class CpuBackend(Backend):
     """`linked` has the names of the shared functions that are compiled already."""
 
@@ -60,7 +52,11 @@ class CpuBackend(Backend):
 
     @property
     def emitters(self) -> Sequence[Emitter]:
-        return [*map(outside.as_built_in, self.config.emitters), *(hero.EMITTER for hero in _HEROES)]
+        if not self.config.emitters:
+            return _HEROES
+        from emitters.heroes.outside import as_built_in
+
+        return [*map(as_built_in, self.config.emitters), *_HEROES]
 
     def sweep(self, fusion: Fusion, statements: Sequence[Statement], tiles: bool = False) -> Schedule:
         if len(statements) > parts.MOST_NESTS and len({statement.targets for statement in statements}) == 1:

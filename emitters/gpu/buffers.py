@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 
 from mlir import ir
 
@@ -13,11 +12,12 @@ from emitters.values.buffer import Buffer
 from emitters.values.builder import Value
 from emitters.values.builder.memory import Memory, storage_dtype
 from emitters.values.indices import lanes_of, split_by_lane
+from hlo.frozen import frozen
 from indexing.expr import Expr, Index
 from indexing.reads import offset_in
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class DeviceMemory(Memory):
     """A vector access must be aligned to its own size, which may be up to `widest` bytes."""
 
@@ -40,7 +40,7 @@ class DeviceMemory(Memory):
         return {"alignment": self.builder.attribute(f"{lanes * self.dtype.bytes} : i64")}
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class DeviceBuffer(Buffer):
     """It remembers no load, since other threads may write it."""
 

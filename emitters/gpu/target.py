@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from emitters.ir.target import Config, Target
 from hlo.errors import FusionError
+from hlo.frozen import frozen
 from indexing.work import WorkDimensions
 
 ALIGNMENT = 16  # of every buffer on a device, and the widest access of one thread
@@ -13,7 +14,7 @@ STATIC_BYTES = 48 << 10  # of workgroup memory. On CUDA a kernel that takes more
 THREADS = 256  # in a group, unless an emitter has a reason; every target allows as many
 
 
-@dataclass(frozen=True)
+@frozen
 class GpuTarget(Target):
     """`subgroup` threads can shuffle among themselves. The `unit_` limits are those of one multiprocessor, or 0."""
 

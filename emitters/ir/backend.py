@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import ClassVar, NamedTuple, Self
 
 from emitters.ir.fusion import Fusion, Stage
@@ -13,6 +13,7 @@ from emitters.ir.schedule import Schedule
 from emitters.ir.statement import Statement
 from emitters.ir.target import Config, Overlap, Tuning, Variant
 from emitters.ir.tile_axes import TileAxis
+from hlo.frozen import frozen
 from hlo.ir import Instruction
 
 
@@ -23,7 +24,7 @@ class Emitter(NamedTuple):
     plan: Callable[[Fusion, Backend], KernelPlan | Refusal]
 
 
-@dataclass(frozen=True)
+@frozen
 class Backend(ABC):
     """`config` has the user's options. The other fields are the compiler's own, for the kernel in hand.
 

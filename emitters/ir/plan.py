@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import field
+from dataclasses import field, replace
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from emitters.ir.fusion import Fusion
 from emitters.ir.in_place import safe_aliases
@@ -14,12 +14,14 @@ from emitters.ir.schedule import Allocate, Fetch, Node, Parent, Schedule, Storag
 from emitters.ir.target import Tuning
 from emitters.ir.work import WorkMap, unproved_write, work_dimensions, work_maps
 from hlo.frozen import frozen
-from hlo.ir import Instruction
+from hlo.ir import Instruction, post_order
 from hlo.shape import Shape
 from indexing.work import WorkDimensions
 
 if TYPE_CHECKING:
     from mlir import ir
+
+_PRICE_SLACK = 8  # a price is an estimate, and a second kernel costs more code than a higher one would save
 
 
 @frozen
@@ -29,12 +31,24 @@ class Refusal:
     reason: str
 
 
+class Thrift(NamedTuple):
+    """The fields of a `Backend` that say how much code a kernel may have."""
+
+    code_price: float = 0
+    repeats: int = 1
+
+    def covers(self, other: Thrift) -> bool:
+        """Whether a kernel that is planned so gets about as much code as it would under `other`, or more."""
+        own, theirs = ((each.code_price + 1) / each.repeats for each in (self, other))
+        return own <= _PRICE_SLACK * theirs
+
+
 @frozen
 class KernelPlan:
     """How a fusion becomes a kernel, and the `reason` why the emitter took it.
 
     `aliases` maps an output's number to the number of the input whose buffer it must be. The driver first copies an
-    input that is still needed.
+    input that is still needed. With an `original`, the schedule is that plan's, and speaks of its equal fusion.
     """
 
     fusion: Fusion
@@ -45,6 +59,17 @@ class KernelPlan:
     emitter: str = ""  # this and the rest are filled in by `dispatch.classify`
     refusals: tuple[tuple[str, str], ...] = ()
     tuning: Tuning = field(default_factory=Tuning)
+    thrift: Thrift = Thrift()
+    original: KernelPlan | None = None
+
+    def for_twin(self, fusion: Fusion) -> KernelPlan:
+        """The same plan for a fusion with the same key."""
+        own, theirs = (post_order(each.results, set(each.inputs)) for each in (self.fusion, fusion))
+        return replace(self, fusion=fusion, hero=theirs[own.index(self.hero)], original=self)
+
+    def to_emit(self) -> KernelPlan:
+        """This plan with the fusion that its schedule speaks of."""
+        return replace(self.original, aliases=self.aliases) if self.original else self
 
     @cached_property
     def work(self) -> WorkDimensions:
@@ -53,7 +78,7 @@ class KernelPlan:
     @cached_property
     def may_alias(self) -> tuple[tuple[int, int], ...]:
         """The (output, input) pairs that are proved safe to share a buffer."""
-        return safe_aliases(self.schedule, self.fusion)
+        return self.original.may_alias if self.original else safe_aliases(self.schedule, self.fusion)
 
     @cached_property
     def in_arena(self) -> tuple[Allocate, ...]:

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, ClassVar
 
 from hlo.dtypes import DType
+from hlo.frozen import frozen
 
 CACHE_LINE = 64
 
 
-@dataclass(frozen=True)
+@frozen
 class Target:
     """A CPU as the emitters and LLVM see it. `features` holds LLVM's names, without the plus."""
 
@@ -69,7 +69,7 @@ class Overlap(IntEnum):
     STAGED = 2  # by DMA into ping and pong buffers in scratch
 
 
-@dataclass(frozen=True)
+@frozen
 class Tuning:
     """Choices for one kernel that overrule the cost models. None leaves a choice to its model."""
 
@@ -81,7 +81,7 @@ class Tuning:
     group_threads: int | None = None  # on a GPU, the most that a group should have
 
 
-@dataclass(frozen=True)
+@frozen
 class Config:
     """The user's options, as far as they shape a kernel."""
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from itertools import pairwise
 
 import numpy as np
@@ -13,6 +13,7 @@ from emitters.values.builder import Value
 from emitters.values.builder.memory import Memory
 from emitters.values.indices import Indices, lane, lanes_of, split_by_lane, static_values
 from hlo.dtypes import S32, U32, U64, DType
+from hlo.frozen import frozen
 from hlo.shape import Shape
 from indexing.expr import Constraint, Expr, Index
 from indexing.reads import offset_in
@@ -46,7 +47,7 @@ def reads_squares(base: Expr, stride: int, lanes: int, dtype: DType) -> bool:
     return fits and all(scale % stride == 0 for _, scale in base.terms)
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Buffer:
     """An array in memory, or the tile of one that starts at `origin`. Nothing writes a `read_only` one."""
 

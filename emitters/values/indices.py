@@ -29,6 +29,7 @@ from indexing.expr import (
     of_atom,
     variable,
 )
+from indexing.interning import keep, recall
 
 _LANE = "lane"
 
@@ -48,7 +49,7 @@ def lanes_of(exprs: Iterable[Expr | Atom]) -> int:
 
 def static_values(expr: Expr) -> np.ndarray | None:
     """The value in each lane (or the one value), if it is known while compiling."""
-    total = np.full(1, expr.offset)
+    total = np.array([expr.offset])
     for atom, scale in expr.terms:
         values = _static_atom(atom)
         if values is None:
@@ -85,15 +86,18 @@ class LaneParts(NamedTuple):
 
 
 def split_by_lane(expr: Expr) -> LaneParts:
+    if found := recall(key := (expr, "lanes")):
+        return found
     uniform: list[tuple[Expr, int]] = []
     varying: list[tuple[Expr, int]] = []
-    static = np.full(1, expr.offset)
+    static = np.array([expr.offset])
     for atom, scale in expr.terms:
         if (values := _static_atom(atom)) is not None:
             static = static + scale * values
         else:
             (varying if lanes_of([atom]) > 1 else uniform).append((of_atom(atom), scale))
-    return LaneParts(linear_sum(uniform), static, linear_sum(varying))
+    static.flags.writeable = False
+    return keep(key, LaneParts(linear_sum(uniform), static, linear_sum(varying)), expr.is_static)
 
 
 class Indices:

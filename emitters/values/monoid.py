@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,6 +10,7 @@ import numpy as np
 from emitters.values import elemental
 from emitters.values.builder import Value
 from hlo.dtypes import F32, F64, PRED, DType
+from hlo.frozen import frozen
 from hlo.ir import Computation, Instruction
 from indexing.expr import Index
 from indexing.reads import live_reads
@@ -22,7 +22,7 @@ _COMMUTATIVE = ("add", "multiply", "maximum", "minimum", "and", "or", "xor")
 _SELECTING = ("parameter", "compare", "select", "and", "or", "not")
 
 
-@dataclass(frozen=True)
+@frozen
 class Monoid:
     """The algebra of one reduce, reduce-window, dot or convolution.
 

@@ -6,7 +6,6 @@ import math
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import numpy as np
@@ -21,9 +20,10 @@ from fusion.runtime.artifact import Artifact, KernelSummary
 from fusion.runtime.executable import Executable
 from fusion.runtime.library import ObjectCode
 from hlo.errors import DeviceError, FusionError
+from hlo.frozen import frozen
 
 
-@dataclass(frozen=True, repr=False)
+@frozen
 class GpuArtifact(Artifact):
     """For CUDA, `code` is the driver, and `replay_keys` and `launches` are those of its `HostCode`."""
 

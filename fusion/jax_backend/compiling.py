@@ -15,7 +15,6 @@ from fusion.jax_backend import long_calls, report, sharding, stablehlo
 from fusion.jax_backend.bridge import Lease, bridge
 from fusion.jax_backend.captured import UNKNOWN, Captured
 from fusion.jax_backend.lifting import with_parameters_for
-from fusion.jax_backend.partitioning import partition
 from fusion.jax_backend.parts import Part, new_key
 from fusion.jax_backend.placement import Leftover, Placement, kind_of
 from fusion.jax_backend.private import Request
@@ -75,6 +74,8 @@ def _compile(request: Request, options: Options, captured: Captured, is_cached: 
         return Outcome(None, [], [], reusable=True)
     if not sharding.needs_partitioning(module):
         return _place_and_compile(request, module, options, captured, is_cached)
+    from fusion.jax_backend.partitioning import partition
+
     is_cached = is_cached and not any(kind_of(op) in _PARTITIONED_BY_CALLBACK for op in nested_ops(module.operation))
     return _place_and_compile(request, partition(request), options, captured, is_cached)
 

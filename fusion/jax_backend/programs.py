@@ -8,7 +8,6 @@ import pickle
 import re
 import secrets
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import numpy as np
@@ -39,7 +38,7 @@ _STREAMED_BYTES = 16 << 20
 _KEY_IN_HLO = re.compile(rf'custom_call_target="({TARGET}\w*)".*?program = (\d+)')
 
 
-@dataclass(frozen=True)
+@frozen
 class Program:
     """Plain data. `key` is what a custom call knows it by, and `donated` has the results that reuse an argument.
 

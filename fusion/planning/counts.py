@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from emitters.ir.plan import KernelPlan
 from fusion.planning.kernels import SharedKernel
@@ -13,6 +12,7 @@ from fusion.planning.program import Call, Loop, Operation, Program, Switch
 from fusion.runtime.artifact import Work
 from hlo.dtypes import F32, F64, DType
 from hlo.fourier import sides_of
+from hlo.frozen import frozen
 from hlo.ir import Computation, Instruction
 from hlo.opcodes import OPCODES
 from indexing.reads import range_sizes
@@ -21,7 +21,7 @@ _FREE = ("copy", "convert", "bitcast_convert", "select", "compare", "is_finite")
 _SELECTING = ("slice", "dynamic_slice", "gather")
 
 
-@dataclass(frozen=True)
+@frozen
 class Cost:
     """Each needed element counts once, however often it is loaded or recomputed. A transcendental is one flop."""
 

@@ -4,13 +4,9 @@ from __future__ import annotations
 
 from enum import Enum
 
-from emitters.heroes import decompose, linalg, nanokernel, scatter
-from emitters.heroes.nanokernel.attention_gradient import is_stored
+from emitters.heroes import nanokernel
 from emitters.heroes.solo import is_cheap
 from hlo.ir import Instruction
-
-# A loop of their own streams these operands better, and equal ops then share one kernel.
-_STORED_OPERANDS = ("dft", "csr_dot", *decompose.OPCODES)
 
 
 class OperandUse(Enum):
@@ -37,14 +33,22 @@ def updated_operands(op: Instruction) -> tuple[Instruction, ...]:
 
 
 def operand_use(op: Instruction, number: int) -> OperandUse:
-    if op.opcode in ("sort", "ranks", *linalg.OPCODES) and not is_cheap(op.operands[number]):
-        return OperandUse.STORED  # since it is read again, or by elements
-    if op.opcode in _STORED_OPERANDS:
-        return OperandUse.STORED
-    if op.opcode == "attention_gradient":
-        return OperandUse.STORED if is_stored(op, number) or not is_cheap(op.operands[number]) else OperandUse.FUSED
+    if op.kind == "hero" and (use := _hero_operand_use(op, number)):
+        return use
     if nanokernel.claims(op) and nanokernel.stores_operand(op, number):
         return OperandUse.STORED
-    if op.opcode == "scatter" and not scatter.may_fuse(op, number):
-        return OperandUse.STORED
     return OperandUse.STORED if number < len(updated_operands(op)) else OperandUse.FUSED
+
+
+def _hero_operand_use(op: Instruction, number: int) -> OperandUse | None:
+    """Most programs have no such op, and so never import these emitters."""
+    from emitters.heroes import decompose, linalg, scatter
+    from emitters.heroes.nanokernel.attention_gradient import is_stored
+
+    if op.opcode in ("sort", "ranks", *linalg.OPCODES) and not is_cheap(op.operands[number]):
+        return OperandUse.STORED  # since it is read again, or by elements
+    if op.opcode in ("dft", "csr_dot", *decompose.OPCODES):
+        return OperandUse.STORED  # a loop of their own streams these better, and equal ops then share one kernel
+    if op.opcode == "attention_gradient":
+        return OperandUse.STORED if is_stored(op, number) or not is_cheap(op.operands[number]) else OperandUse.FUSED
+    return OperandUse.STORED if op.opcode == "scatter" and not scatter.may_fuse(op, number) else None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Hashable
+from functools import cached_property
 
 from emitters.ir.plan import KernelPlan
 from fusion.planning.program import Call, Program, walk
@@ -19,9 +20,9 @@ class SharedKernel:
     calls: tuple[Call, ...]
     alignments: tuple[int, ...]
 
-    @property
+    @cached_property
     def plan(self) -> KernelPlan:
-        return self.calls[0].plan
+        return self.calls[0].plan.to_emit()
 
     @property
     def inline(self) -> bool:
@@ -34,9 +35,8 @@ def share_kernels(program: Program) -> tuple[SharedKernel, ...]:
     for call in walk(program.operations):
         if isinstance(call, Call):
             plan = call.plan
-            groups.setdefault((plan.fusion.key, plan.emitter, plan.tuning, tuple(plan.aliases.items())), []).append(
-                call
-            )
+            key = plan.fusion.key, plan.emitter, plan.tuning, plan.thrift, tuple(plan.aliases.items())
+            groups.setdefault(key, []).append(call)
     kernels: dict[str, SharedKernel] = {}
     for number, calls in enumerate(groups.values()):
         name = calls[0].plan.fusion.name

@@ -5,15 +5,16 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import pairwise
+from typing import NamedTuple
 
-from emitters.dispatch import check_names, classify
+from emitters.dispatch import Classifier, check_names
 from emitters.heroes import dynamic_update_slice
 from emitters.ir.fusion import Fusion, Stage
 from emitters.ir.hero import find_hero
 from emitters.ir.plan import KernelPlan
 from fusion.planning import merging
 from fusion.planning.backend import PlanningBackend
-from fusion.planning.code_price import code_price
+from fusion.planning.code_price import CodePrices
 from fusion.planning.graph import Graph, Node
 from fusion.planning.heroes import has_own_emitter, updated_operands
 from fusion.planning.layouts import choose_layouts
@@ -25,17 +26,25 @@ from hlo.ir import Computation, Instruction, Module, post_order
 ITERATE = "iterate"  # under this name, the option `disable` leaves every loop as it is
 
 
+class _Shared(NamedTuple):
+    """What the computations of a module have in common."""
+
+    prices: CodePrices
+    classifier: Classifier
+
+
 def plan_module(module: Module, backend: PlanningBackend) -> Block:
     check_names(backend, [ITERATE])
     has_loops = any(op.opcode in ("while", "case") for op in module.entry.instructions)
     entry = backend.form_loops(module.entry) if has_loops and ITERATE not in backend.config.disable else module.entry
-    return _plan_computation(entry, replace(backend, code_price=code_price(entry, backend.config.target)))
+    shared = _Shared(CodePrices(entry, backend.config.target), Classifier())
+    return _plan_computation(entry, replace(backend, code_price=shared.prices.of(entry)), shared)
 
 
-def _plan_computation(computation: Computation, backend: PlanningBackend) -> Block:
+def _plan_computation(computation: Computation, backend: PlanningBackend, shared: _Shared) -> Block:
     computation = backend.prepare(computation)
     graph = _merged_graph(computation, backend)
-    return Block(computation, tuple(_steps(graph.schedule(computation.roots), graph, computation, backend)))
+    return Block(computation, tuple(_steps(graph.schedule(computation.roots), graph, computation, backend, shared)))
 
 
 def _merged_graph(computation: Computation, backend: PlanningBackend, in_place: bool = True) -> Graph:
@@ -62,39 +71,48 @@ def _merged_graph(computation: Computation, backend: PlanningBackend, in_place: 
 
 
 def _steps(
-    nodes: Sequence[Node], graph: Graph, computation: Computation, backend: PlanningBackend, name: str = ""
+    nodes: Sequence[Node],
+    graph: Graph,
+    computation: Computation,
+    backend: PlanningBackend,
+    shared: _Shared,
+    name: str = "",
 ) -> Iterator[Step]:
     roots = {*computation.roots, *computation.effects}
     layouts = choose_layouts(graph, roots) if backend.relays_records else {}
+    # Loops are planned first: their kernels get the most effort, and so can serve equal fusions outside them.
+    controls = {
+        node: list(_control(node.control, list(node.defines), backend, shared)) for node in nodes if node.control
+    }
     for node in nodes:
-        if node.control is not None:
-            yield from _control(node.control, list(node.defines), backend)
+        if node in controls:
+            yield from controls[node]
         elif _is_view(node):
             yield View(node.stages[0].results[0], node.stages[0].inputs[0])
         else:
             outputs = tuple(r for stage in node.stages for r in stage.results if r in roots or graph.readers.get(r))
             own = tuple((value, layouts[value]) for value in (*node.reads, *node.defines) if value in layouts)
             fusion = Fusion(name or outputs[0].name, tuple(node.stages), outputs, own)
-            yield from _launches(fusion, backend)
+            yield from _launches(fusion, backend, shared)
 
 
-def _launches(fusion: Fusion, backend: PlanningBackend) -> Iterator[Launch]:
+def _launches(fusion: Fusion, backend: PlanningBackend, shared: _Shared) -> Iterator[Launch]:
     """One kernel if an emitter takes all the stages, and otherwise one for each."""
-    plan = classify(fusion, backend)
+    plan = shared.classifier.classify(fusion, backend)
     if isinstance(plan, KernelPlan):
         yield Launch(plan)
     elif len(fusion.stages) == 1 or fusion.layouts:
         raise UnsupportedError(plan.reason, find_hero(fusion))
     else:
         for stage in fusion.stages:
-            yield from _launches(Fusion(stage.results[0].name, (stage,), stage.results), backend)
+            yield from _launches(Fusion(stage.results[0].name, (stage,), stage.results), backend, shared)
 
 
 def _is_view(node: Node) -> bool:
     return len(node.stages) == 1 and merging.is_view(node.stages[0])
 
 
-def _control(op: Instruction, values: list[Instruction], backend: PlanningBackend) -> Iterator[Step]:
+def _control(op: Instruction, values: list[Instruction], backend: PlanningBackend, shared: _Shared) -> Iterator[Step]:
     by_index = {0: op} if len(op.shapes) == 1 else {value["index"]: value for value in reversed(values)}
     if op.opcode == "optimization_barrier":
         yield from (View(value, op.operands[index]) for index, value in by_index.items())
@@ -102,17 +120,23 @@ def _control(op: Instruction, values: list[Instruction], backend: PlanningBacken
         body = _copy(op["body"], op.operands)  # one body may serve several fusions, and a value is defined once
         body = backend.prepare_formed(body)
         yield from map(View, body.parameters, op.operands)
-        yield from _formed(op.name, body, backend)
+        yield from _formed(op.name, body, backend, shared)
         yield from (View(value, body.roots[index]) for index, value in by_index.items())
     else:
         called = (op["condition"], op["body"]) if op.opcode == "while" else op.computations()
         results = tuple(by_index.get(index) for index in range(len(op.shapes)))
-        yield Control(op, results, tuple(_plan_computation(inner, backend.inside(op)) for inner in called))
+        blocks = (_plan_computation(inner, _inside(op, inner, backend, shared.prices), shared) for inner in called)
+        yield Control(op, results, tuple(blocks))
     if len(op.shapes) > 1:
         yield from (View(value, by_index[value["index"]]) for value in values if by_index[value["index"]] is not value)
 
 
-def _formed(name: str, body: Computation, backend: PlanningBackend) -> Iterator[Step]:
+def _inside(op: Instruction, inner: Computation, backend: PlanningBackend, prices: CodePrices) -> PlanningBackend:
+    inside, price = backend.inside(op), prices.inside(op, inner, backend.code_price / backend.repeats)
+    return replace(inside, code_price=price * inside.repeats)
+
+
+def _formed(name: str, body: Computation, backend: PlanningBackend, shared: _Shared) -> Iterator[Step]:
     """A fusion that arrives formed stays one kernel, unless it holds an op that needs a kernel to itself."""
     separate = not backend.groups_can_wait or any(
         has_own_emitter(op) or (op.kind == "control" and op.opcode != "get_tuple_element") for op in body.instructions
@@ -127,16 +151,16 @@ def _formed(name: str, body: Computation, backend: PlanningBackend) -> Iterator[
                 name, tuple(Stage((root,), tuple(filter(is_given, post_order([root])))) for root in roots), roots
             )
             if isinstance(dynamic_update_slice.plan(whole, backend), KernelPlan):
-                yield from _launches(whole, backend)
+                yield from _launches(whole, backend, shared)
                 return
         graph = _merged_graph(body, backend, in_place=False)
         nodes = graph.schedule(body.roots)
     if separate or len(nodes) < 2:
-        yield from _steps(nodes, graph, body, backend, name)
+        yield from _steps(nodes, graph, body, backend, shared, name)
     else:
         stages = [stage for node in nodes for stage in node.stages]
         outputs = tuple(result for stage in stages for result in stage.results if result in body.roots)
-        yield from _launches(Fusion(name, tuple(stages), outputs), backend)
+        yield from _launches(Fusion(name, tuple(stages), outputs), backend, shared)
 
 
 def _copy(body: Computation, operands: Sequence[Instruction]) -> Computation:

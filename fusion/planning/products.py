@@ -13,8 +13,6 @@ from emitters.heroes.nanokernel.streaming import choose_streaming
 from emitters.ir.backend import Backend
 from emitters.ir.fusion import Fusion, Stage
 from emitters.ir.target import Variant
-from fusion.planning.attention import form_attention
-from fusion.planning.attention_gradient import form_attention_gradients
 from hlo import ops
 from hlo.dtypes import S32
 from hlo.frozen import frozen
@@ -39,6 +37,9 @@ def prepare_products(computation: Computation, backend: Backend) -> Computation:
     if nanokernel.EMITTER.name in config.disable or config.variant == Variant.SCALAR:
         return computation
     if not config.strict_ieee:
+        from fusion.planning.attention import form_attention
+        from fusion.planning.attention_gradient import form_attention_gradients
+
         # The backward pass goes first, which leaves the forward one the only user of its weights.
         computation = form_attention(form_attention_gradients(computation), skips=True)
     return rewrite(computation, lambda op: _pack_constant(op, backend))

@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from enum import Enum
 from functools import cached_property
 
 from emitters.ir.plan import KernelPlan
 from fusion.planning.steps import Trips
+from hlo.frozen import frozen
 from hlo.ir import Instruction, Literal
 from indexing.rounding import power_of_two_above
 
 ARENA_ALIGNMENT = 64
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@frozen(eq=False)
 class Buffer:
     """Bytes that hold a value, and then each value that overwrites it in place."""
 
@@ -37,7 +37,7 @@ class Space(Enum):
     STACK = "stack"  # nothing: the buffer is an alloca of its own, which LLVM can keep in registers
 
 
-@dataclass(frozen=True)
+@frozen
 class Place:
     """Where a buffer lies: in a space, or `position` bytes into another buffer that has no use for them meanwhile."""
 
@@ -50,7 +50,7 @@ class Place:
         return "stack" if self.within is Space.STACK else f"{self.within.value}[{self.position}]"
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Call:
     """A kernel on its arguments. `plan.aliases` includes the optional aliases that were taken."""
 
@@ -59,13 +59,13 @@ class Call:
     inline: bool = False
 
 
-@dataclass(frozen=True)
+@frozen
 class Copy:
     target: Buffer
     source: Buffer
 
 
-@dataclass(frozen=True)
+@frozen
 class Adopt:
     """A donated parameter becomes its result. That is no work, unless the caller passed two different buffers."""
 
@@ -73,14 +73,14 @@ class Adopt:
     source: Buffer
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Foreign:
     site: int
     operands: tuple[Buffer, ...]
     results: tuple[Buffer, ...]
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Parallel:
     """How the trips of a loop run on several threads. Each thread has its own copy of the `private` stack buffers.
 
@@ -92,7 +92,7 @@ class Parallel:
     private: frozenset[Buffer]
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Loop:
     """While `condition` leaves true in `predicate`, run `body`.
 
@@ -111,7 +111,7 @@ class Loop:
     instruction: Instruction | None = None  # the `while` that it comes from
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Switch:
     """Run the branch that the s32 in `index` picks, or the last if it picks none."""
 
@@ -148,7 +148,7 @@ def buffers_of(operation: Operation) -> tuple[Buffer, ...]:
     return (operation.index,)
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@frozen(eq=False)
 class Program:
     """`pool` has the offset of each large constant, and `foreign_sites` the custom call of each site."""
 

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import math
 
-from emitters.heroes.sort.keys import keys_of
 from emitters.ir.target import Config
 from hlo import ops
 from hlo.dtypes import S32
@@ -29,6 +28,8 @@ def form_ranks(computation: Computation) -> Computation:
         readers = [reader for value in values for reader in computation.users[value]]
         if any(value in computation.roots for value in values) or {reader.opcode for reader in readers} != {"slice"}:
             continue
+        from emitters.heroes.sort.keys import keys_of
+
         first, stop = min(x["starts"][axis] for x in readers), max(x["limits"][axis] for x in readers)
         if not 0 < stop - first < op.dims[axis] or not keys_of(op):
             continue

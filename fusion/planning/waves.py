@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from itertools import groupby
 from typing import NamedTuple
 
@@ -15,11 +14,12 @@ from emitters.model.machines import machine_of
 from emitters.model.threads import distribute
 from fusion.planning.kernels import SharedKernel
 from fusion.planning.program import Buffer, Call, Operation, Program, Space
+from hlo.frozen import frozen
 
 _MOST_CALLS = 128  # each is compared with all the others
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Wave:
     """Calls of which none writes what another reads or writes. `cycles` is their mean."""
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import TYPE_CHECKING, NamedTuple
+
+from hlo.frozen import frozen
 
 if TYPE_CHECKING:
     from fusion.runtime.library import ObjectCode
@@ -13,7 +15,7 @@ if TYPE_CHECKING:
     from indexing.work import WorkDimensions
 
 
-@dataclass(frozen=True)
+@frozen
 class KernelSummary:
     name: str
     emitter: str
@@ -46,7 +48,7 @@ class Work(NamedTuple):
     bytes: int = 0
 
 
-@dataclass(frozen=True, repr=False)
+@frozen
 class Artifact:
     """`constants` is the constant pool, and `scratch_bytes` the most stack that a kernel takes on all its threads."""
 

@@ -6,7 +6,7 @@ import ctypes
 import threading
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import partial
 from typing import Any
 
@@ -22,10 +22,11 @@ from fusion.runtime.profile import KernelTime, Profile
 from fusion.targets import check_runnable
 from hlo.dtypes import U8
 from hlo.errors import FusionError
+from hlo.frozen import frozen
 from hlo.shape import Shape
 
 
-@dataclass(frozen=True)
+@frozen
 class Kernel(KernelSummary):
     _emit: Callable[[], str] = field(repr=False, compare=False)
 

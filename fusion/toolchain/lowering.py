@@ -35,11 +35,18 @@ Observer = Callable[[str, ir.Module], None]
 
 UPSTREAM_PASSES = (
     "convert-scf-to-cf",
-    "convert-vector-to-llvm{enable-x86vector=1}",
+    "convert-to-llvm{filter-dialects=amx,arith,math,memref,cf,ub,index,vector allow-pattern-rollback=0}",
     "convert-func-to-llvm{use-bare-ptr-memref-call-conv=1}",
-    "convert-to-llvm{filter-dialects=amx,arith,math,memref,cf,ub,index allow-pattern-rollback=0}",
     "reconcile-unrealized-casts",
 )
+# It first rewrites vectors of several dimensions and the like, and takes half as long as the others together.
+WHOLE_VECTOR_PASS = "convert-vector-to-llvm{enable-x86vector=1}"
+
+
+def upstream_passes(module: ir.Module, config: Config) -> tuple[str, ...]:
+    """The built-in emitters leave only vector ops that are one instruction of LLVM, but for x86's dot product."""
+    needs_whole = config.emitters or find_ops(module, "x86vector.avx512.dot")
+    return (WHOLE_VECTOR_PASS, *UPSTREAM_PASSES) if needs_whole else UPSTREAM_PASSES
 
 
 def schedule(module: ir.Module, config: Config, observe: Observer | None = None) -> tuple[bool, bool]:
@@ -64,7 +71,7 @@ def schedule(module: ir.Module, config: Config, observe: Observer | None = None)
 def lower(module: ir.Module, config: Config, observe: Observer | None = None) -> None:
     """Lower to the LLVM dialect."""
     run_own_passes(module, config, observe)
-    for upstream in UPSTREAM_PASSES:
+    for upstream in upstream_passes(module, config):
         run_passes(module, [upstream])
         if observe:
             observe(upstream.partition("{")[0], module)

@@ -139,7 +139,7 @@ def _prepare(batch: Batch, config: Config) -> None:
 def _translate(
     module: ir.Module, batch: Batch, config: Config, linkage: str = "weak_odr", instrument: Instrument | None = None
 ) -> LlvmModule:
-    lowering.run_passes(module, lowering.UPSTREAM_PASSES)
+    lowering.run_passes(module, lowering.upstream_passes(module, config))
     lowering.set_function_attributes(module, config.target, set(batch.exports), batch.inlined, linkage)
     if instrument:
         instrument(module)

@@ -29,7 +29,7 @@ from hlo.errors import UnsupportedError
 from hlo.ir import Computation, Instruction, Module, copied, post_order
 from hlo.passes.pipeline import optimize
 from hlo.verify import verify
-from indexing.expr import keeping_expressions
+from indexing.interning import keeping_expressions
 from tools.differential.expanded import imported, with_expansions
 from tools.differential.model import Model, Value, difference
 

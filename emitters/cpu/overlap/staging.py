@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 
 from mlir import ir
 
@@ -19,6 +18,7 @@ from emitters.values.builder import Value, marks
 from emitters.values.builder.memory import Memory, memref_type
 from emitters.values.builder.views import prefetch_tile, reinterpreted, subview
 from emitters.values.kernel import KernelBuilder
+from hlo.frozen import frozen
 from hlo.ir import Instruction
 from hlo.shape import Shape
 from indexing.expr import ZERO, Expr, Index, constant
@@ -52,7 +52,7 @@ def transferring(
         builder.op("memref.dealloc", [copy.scratch])
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class _Shifted(Memory):
     """Memory whose first element has the offset `shift`."""
 
@@ -62,7 +62,7 @@ class _Shifted(Memory):
         return (self.builder.index(offset) - self.shift).raw
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class _StagedBuffer(Buffer):
     """A flat array that is `whole` with its rows moved from `stride` to `pitch` elements apart."""
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
 
 from emitters.heroes.linalg import cholesky, lu, solve
 from emitters.heroes.linalg.interleaved import interleaved
@@ -20,6 +19,7 @@ from emitters.ir.target import Config
 from emitters.values.indices import lane
 from emitters.values.kernel import KernelBuilder
 from emitters.values.site import Site
+from hlo.frozen import frozen
 from hlo.ir import Instruction
 from indexing.expr import ZERO, Expr
 from indexing.reads import delinearize, identity_index
@@ -34,7 +34,7 @@ _MOST_ROWS = 6  # of a solve, at once: the code for the diagonal grows with thei
 _STRIP_VECTORS = 4  # independent accumulators, to cover the latency of a multiply-add
 
 
-@dataclass(frozen=True)
+@frozen
 class Tasks:
     """A task takes `side_by_side` matrices, and of a solve `columns` of the right-hand sides.
 

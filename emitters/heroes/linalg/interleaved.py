@@ -4,18 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 
 from emitters.heroes.linalg.matrices import Matrices, Position, Workspace, part_count
 from emitters.values import shuffles
 from emitters.values.builder import Value
 from emitters.values.indices import lane
 from emitters.values.number import Number
+from hlo.frozen import frozen
 from hlo.ir import Instruction
 from indexing.expr import Expr
 
 
-@dataclass(frozen=True)
+@frozen
 class Interleaved(Matrices):
     """The result takes the place of the last operand, so an element is written only after its last read."""
 

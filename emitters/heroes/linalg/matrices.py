@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 
 from emitters.values import elemental
 from emitters.values.buffer import Buffer
@@ -28,7 +27,7 @@ def part_count(op: Instruction) -> int:
     return len(op.operands) // (2 if op.opcode == "triangular_solve" else 1)
 
 
-@dataclass(frozen=True)
+@frozen
 class Matrices:
     """The operands and results of `op` at one index of the batch, or at one in each lane."""
 

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
 
 from emitters.heroes.linalg.matrices import Matrices, Position, Workspace
 from emitters.values.builder import Value
 from emitters.values.indices import lane
 from emitters.values.number import Number
+from hlo.frozen import frozen
 from hlo.ir import Instruction
 from indexing.expr import ZERO, Expr
 
@@ -30,7 +30,7 @@ def _row(op: Instruction, row: Position) -> Expr:
     return ZERO + (row if op["lower"] != _is_transposed(op) else op.operands[0].dims[-1] - 1 - row)
 
 
-@dataclass(frozen=True)
+@frozen
 class System:
     """L X = B, where L is lower triangular."""
 

@@ -5,9 +5,6 @@ from __future__ import annotations
 import math
 
 from emitters.heroes.nanokernel import streaming
-from emitters.heroes.nanokernel.attention import plan_attention
-from emitters.heroes.nanokernel.attention_gradient import plan_attention_gradient
-from emitters.heroes.nanokernel.gemm import plan_gemm
 from emitters.heroes.nanokernel.product import accumulator_of
 from emitters.heroes.nanokernel.streaming import choose_streaming, plan_streaming
 from emitters.ir.backend import Backend, Emitter
@@ -82,19 +79,26 @@ def stores_operand(op: Instruction, number: int) -> bool:
 
 
 def plan(fusion: Fusion, backend: Backend) -> KernelPlan | Refusal:
+    """Every fusion is shown to this emitter first, so each kind of product is imported when one comes."""
     hero = fusion.stages[0].hero
     if hero.opcode == "attention_gradient":
+        from emitters.heroes.nanokernel.attention_gradient import plan_attention_gradient
+
         return KernelPlan(fusion, hero, plan_attention_gradient(fusion, backend), "its weights need never be stored")
     if not claims(hero) or len(fusion.stages) > 2:
         return Refusal(f"{hero.name} is not a product that is large enough")
     if backend.config.variant == Variant.SCALAR:
         return Refusal("nanokernels are vector code")
     if hero.opcode == "attention":
+        from emitters.heroes.nanokernel.attention import plan_attention
+
         return KernelPlan(fusion, hero, plan_attention(fusion, backend), "its scores need never be stored")
     if skinny := choose_streaming(fusion, backend.config):
         return KernelPlan(
             fusion, hero, plan_streaming(fusion, skinny), f"{hero.name} has few rows, and a wide B to stream"
         )
+    from emitters.heroes.nanokernel.gemm import plan_gemm
+
     return KernelPlan(fusion, hero, plan_gemm(fusion, backend), f"{hero.name} has enough reuse for register blocks")
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 
 from emitters.heroes.solo import position
 from emitters.heroes.sort.records import Record, Records, Table
@@ -14,6 +13,7 @@ from emitters.values.builder.shared import call_shared
 from emitters.values.indices import lane
 from emitters.values.kernel import KernelBuilder
 from hlo.dtypes import F64, PRED, U64
+from hlo.frozen import frozen
 from indexing.expr import Expr
 from indexing.rounding import power_of_two_above
 
@@ -35,7 +35,7 @@ def comparators(size: int) -> Iterator[tuple[int, int]]:
                         yield low, low + gap
 
 
-@dataclass(frozen=True)
+@frozen
 class Exchange:
     """Orders two records. Where the machine has no minimum of 64-bit integers, it takes that of f64 with their bits."""
 
@@ -79,7 +79,7 @@ def _halvings(*gaps: int) -> list[tuple[int, int]]:
     return [(low, low + gap) for gap in gaps for low in range(_HELD) if not low & gap]
 
 
-@dataclass(frozen=True)
+@frozen
 class Bitonic:
     """A bitonic sort of `length` records, padded to `size`, a power of two.
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import NamedTuple
 
@@ -16,6 +15,7 @@ from emitters.values.indices import lane, lanes_of
 from emitters.values.kernel import KernelBuilder
 from emitters.values.site import Site
 from hlo.dtypes import U32, U64, DType
+from hlo.frozen import frozen
 from indexing.expr import Expr, constant
 
 # Wide digits take fewer passes, but need a long row to pay for their counters. The length is an estimate.
@@ -37,7 +37,7 @@ class Digits(NamedTuple):
         return (word >> shift & (1 << self.bits) - 1).to(INDEX)
 
 
-@dataclass(frozen=True)
+@frozen
 class Radix:
     """A sort of `length` records."""
 

@@ -5,8 +5,6 @@ The key at a rank is found bit by bit, by counting the keys below each guess, so
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from emitters.heroes.solo import each_vector, position
 from emitters.heroes.sort.network import Bitonic
 from emitters.heroes.sort.radix import Radix
@@ -17,6 +15,7 @@ from emitters.values.builder import INDEX, Builder, Value
 from emitters.values.indices import lanes_of
 from emitters.values.kernel import KernelBuilder
 from hlo.dtypes import U32, U64, DType
+from hlo.frozen import frozen
 from indexing.expr import Expr
 
 _SHRINK = 16  # the keys that are still in question are copied out once they are so many times fewer
@@ -24,7 +23,7 @@ _SHRINK = 16  # the keys that are still in question are copied out once they are
 _WHOLE_PASSES, _VECTOR_CYCLES, _BIT_CYCLES, _HIT_CYCLES = 16, 1.0, 30, 8
 
 
-@dataclass(frozen=True)
+@frozen
 class Ranks:
     """`sorter` takes the run. The records have one key."""
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from enum import Enum
 from functools import cached_property
 from typing import NamedTuple
@@ -20,6 +20,7 @@ from emitters.values.indices import lanes_of
 from emitters.values.kernel import KernelBuilder
 from hlo import dtypes
 from hlo.dtypes import PRED, S32, S64, U32, U64, DType
+from hlo.frozen import frozen
 from hlo.ir import Instruction
 from hlo.shape import Shape
 from indexing.expr import ZERO, Constraint, Expr, Index, runtime_value
@@ -27,7 +28,7 @@ from indexing.expr import ZERO, Constraint, Expr, Index, runtime_value
 Record = list[Value]  # its words, the most significant first
 
 
-@dataclass(frozen=True)
+@frozen
 class Lines:
     """`count` rows of `length` elements. Once one is sorted, `kept` from rank `first` on go to the live `results`."""
 
@@ -103,7 +104,7 @@ class Field(NamedTuple):
     bits: int
 
 
-@dataclass(frozen=True)
+@frozen
 class Records:
     """Keys and a payload, packed into unsigned words so that records compare as their words do."""
 
@@ -190,7 +191,7 @@ class Records:
         each_vector(kernel, size, lanes, lambda step: table.store(Table.at(kernel, step), self.pack(kernel, row, step)))
 
 
-@dataclass(frozen=True)
+@frozen
 class Table:
     """Records in memory, from `base` on. Each word has an array of its own."""
 

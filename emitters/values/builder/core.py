@@ -142,10 +142,14 @@ class Builder:
         attributes: dict[str, ir.Attribute] | None = None,
     ) -> Value:
         """A lane-wise op. Scalars are splat to match vectors, and the result has the last operand's type by default."""
-        lanes = max([operand.lanes for operand in operands])
+        lanes = 1
+        for operand in operands:
+            if operand.lanes > lanes:
+                lanes = operand.lanes
         dtype = dtype or operands[-1].dtype
         raw = [operand.raw if operand.lanes == lanes else operand.splat(lanes).raw for operand in operands]
-        op = _create(name, [self.type(dtype, lanes)], raw, attributes, None, 0, self.location, self._at)
+        kind = self._types.get((dtype, lanes)) or self.type(dtype, lanes)
+        op = _create(name, [kind], raw, attributes, None, 0, self.location, self._at)
         return Value(self, op.result, dtype, lanes)
 
     def intrinsic(self, name: str, operands: Sequence[ir.Value], dtype: DType, lanes: int = 1) -> Value:
@@ -162,28 +166,34 @@ class Builder:
         """A number in every lane, or a sequence with one number for each lane."""
         if type(value) is not int:
             return self._array_constant(value, dtype, lanes)
-        found = self._constants.get(key := (value, dtype, lanes))  # most are offsets, which need no NumPy
+        found = self._constants.get(key := (value, dtype, lanes))
         if found is None:
-            found = self._constants[key] = self._array_constant(value, dtype, lanes)
+            if dtype is INDEX and lanes == 1:  # most are offsets, which need no array
+                found = self._new_constant(ir.IntegerAttr.get(self.type(INDEX), value), INDEX, 1, np.int64(value))
+            else:
+                found = self._array_constant(value, dtype, lanes)
+            self._constants[key] = found
         return found
+
+    def _new_constant(self, attribute: ir.Attribute, dtype: DType, lanes: int, known: Any) -> Value:
+        kind, at = self.type(dtype, lanes), ir.InsertionPoint.at_block_begin(self.entry)
+        op = _create("arith.constant", [kind], [], {"value": attribute}, None, 0, self.location, at)
+        return Value(self, op.result, dtype, lanes, known)
 
     def _array_constant(self, value: Any, dtype: DType, lanes: int) -> Value:
         array = np.asarray(value, dtype.numpy)
         if array.ndim and array.tobytes() == array[:1].tobytes() * len(array):
             array, lanes = array[0, ...], len(array)
         lanes = len(array) if array.ndim else lanes
+        if dtype is INDEX and lanes == 1 and not array.ndim:
+            return self.constant(int(array), INDEX)
         key = (array.tobytes(), dtype, lanes)
         if key not in self._constants:
-            kind = self.type(dtype, lanes)
-            at = ir.InsertionPoint.at_block_begin(self.entry)
-            attributes = {"value": self._constant_attribute(array, dtype, lanes)}
-            raw = _create("arith.constant", [kind], [], attributes, None, 0, self.location, at).result
-            self._constants[key] = Value(self, raw, dtype, lanes, None if array.ndim else array[()])
+            attribute = self._constant_attribute(array, dtype, lanes)
+            self._constants[key] = self._new_constant(attribute, dtype, lanes, None if array.ndim else array[()])
         return self._constants[key]
 
     def _constant_attribute(self, array: np.ndarray, dtype: DType, lanes: int) -> ir.Attribute:
-        if dtype is INDEX and lanes == 1 and not array.ndim:
-            return ir.IntegerAttr.get(self.type(INDEX), int(array))
         if dtype.is_integer and dtype.bits < 8:
             array = array.astype(np.int8)
         bits = array.view(f"i{array.itemsize}")

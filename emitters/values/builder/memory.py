@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from mlir import ir
 
 from emitters.ir.target import CACHE_LINE
 from emitters.values.builder.core import Builder
 from emitters.values.builder.value import Value
 from hlo.dtypes import PRED, S8, U8, DType
+from hlo.frozen import frozen
 
 
 def storage_dtype(dtype: DType) -> DType:
@@ -26,7 +25,7 @@ def memref_type(dtype: DType, size: int) -> ir.MemRefType:
     return ir.MemRefType.get([size], element, loc=ir.Location.unknown())
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Memory:
     """`size` elements of `dtype`. Offsets count elements."""
 

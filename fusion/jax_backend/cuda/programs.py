@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -21,6 +20,7 @@ from fusion.jax_backend.private import Request
 from fusion.jax_backend.programs import Program, carry_programs_along
 from fusion.options import Options
 from hlo.errors import DeviceError
+from hlo.frozen import frozen
 
 _SEQUENCED, _CAPTURED = f"{TARGET}_cuda", f"{TARGET}_cuda_captured"
 
@@ -39,7 +39,7 @@ class CudaBridge(Bridge):
         """A program on a card needs neither the CPU's runtime nor foreign sites."""
 
 
-@dataclass(frozen=True)
+@frozen
 class CudaProgram(Program):
     artifact: GpuArtifact
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Generator, Mapping, Sequence
-from dataclasses import dataclass
 
 from emitters.model.work import trips_of
 from fusion.planning.iterate import fields
@@ -13,6 +12,7 @@ from fusion.planning.iterate.forms import Layout, minor, on_tile, operand_layout
 from fusion.planning.iterate.independence import Split, arguments, callees, changing_carries, result_of
 from hlo import ops
 from hlo.dtypes import S32
+from hlo.frozen import frozen
 from hlo.ir import Computation, Instruction
 from indexing.separable import separable_axes
 
@@ -24,7 +24,7 @@ _LOOKUPS = ("dynamic_slice", "gather")
 _SMALL_CONSTANT = 128  # elements: each computation gets a copy, which its kernels embed
 
 
-@dataclass(frozen=True)
+@frozen
 class Tiling:
     """With `most_fields`, vectors run across the tile, and a value of up to that many elements is held as fields."""
 

@@ -25,7 +25,8 @@ def test_upstream_lowerings_run_each_step(skipped):
         convolution((1, 5, 5, 3), (3, 3, 3, 32)),
     ]
     upstream = {name: lambda *_: None for name in skipped}
-    with mock.patch.multiple(lowering, UPSTREAM_PASSES=(*UPSTREAM, *lowering.UPSTREAM_PASSES), **upstream):
+    passes = (*UPSTREAM, lowering.WHOLE_VECTOR_PASS, *lowering.UPSTREAM_PASSES)
+    with mock.patch.multiple(lowering, UPSTREAM_PASSES=passes, **upstream):
         assert len(check(cases, config_for(wide=False))) == len(cases)
 
 
