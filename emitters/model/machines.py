@@ -49,6 +49,7 @@ class Machine:
     fork_join_cycles: float = 2500  # warm: 700 to 3,500, by how far apart the cores are
     member_cycles: float = 30  # that each thread of a fork adds, for its cache lines and its steals; an estimate
     thread_cycles: int = 6000  # the least work for which another thread pays, since its data has to move too
+    moved_bytes: float = 6  # in a cycle, from one core's cache to another's: 4 to 13, by how far apart they are
     chunk_cycles: int = 4000  # claiming a chunk costs some tens of cycles, and at the end threads wait for at most one
 
     def fork_cycles(self, threads: int) -> float:

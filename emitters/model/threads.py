@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import math
 
+from emitters.ir.schedule import Schedule, forks, group_count
 from emitters.ir.target import Config, Target
+from emitters.model import costs
 from emitters.model.machines import FULL_TREES, machine_of
 from hlo.frozen import frozen
 
@@ -39,3 +41,9 @@ def distribute(groups: int, cycles_per_group: int, uneven: bool, config: Config)
     threads = min(sorted(choices), key=lambda count: cycles / count + machine.fork_cycles(count))
     chunks = min(-(-groups // threads), cycles // threads // machine.chunk_cycles, MAX_CHUNKS_PER_THREAD)
     return Distribution(threads, max(chunks, 1), uneven and chunks > 1)
+
+
+def dealt_loops(schedule: Schedule, config: Config) -> list[tuple[float, Distribution | None]]:
+    """For each loop over work groups, its cycles on one thread and how it is dealt out."""
+    loops = ((group_count(loop), costs.cycles((loop,), config.target)) for loop in forks(schedule))
+    return [(time, distribute(groups, int(time / groups), False, config)) for groups, time in loops]

@@ -27,6 +27,8 @@ from fusion.planning.products import prepare_products
 from fusion.planning.program import Call
 from fusion.planning.scans import split_long_scans
 from fusion.planning.selections import form_ranks, split_long_selections
+from fusion.planning.steps import Block
+from fusion.planning.teams import with_team_or_alone
 from fusion.planning.transforms import interleave_transforms
 from fusion.planning.wide_updates import select_wide_updates
 from fusion.runtime.artifact import Artifact, KernelSummary, LaunchSummary
@@ -52,6 +54,9 @@ class Cpu(CpuBackend, CompilingBackend):
         computation = interleave_transforms(form_ranks(isolate_claimed(computation, self.config)))
         computation = select_wide_updates(prepare_products(split_long_selections(computation, self.config), self))
         return own_fills(split_long_reductions(split_long_scans(transpose_narrow_carries(computation))))
+
+    def finish_loop(self, blocks: Sequence[Block]) -> tuple[Block, ...]:
+        return with_team_or_alone(blocks, self.config)
 
     def text_of(self, kernels: Sequence[ir.Module]) -> str:
         """Once scheduled, while threads and DMA are still ops."""

@@ -11,6 +11,7 @@ from mlir import ir
 
 from emitters.ir.backend import Backend
 from emitters.ir.target import Tuning, Variant
+from fusion.planning.steps import Block
 from hlo.ir import Computation, Instruction
 
 
@@ -35,6 +36,10 @@ class PlanningBackend(Backend):
             alone = self.tuned(Tuning(min(self.config.variant, Variant.VECTOR)))
             return replace(alone, config=replace(alone.config, threads=1))
         return replace(self, repeats=op.attributes.get("repeats", self.repeats))
+
+    def finish_loop(self, blocks: Sequence[Block]) -> tuple[Block, ...]:
+        """The condition and the body of a `while`, with the choices that concern all their kernels."""
+        return tuple(blocks)
 
     def prepare_formed(self, body: Computation) -> Computation:
         """The same for a fusion that arrives formed, which is kept as it is if it can be."""

@@ -125,8 +125,8 @@ def _control(op: Instruction, values: list[Instruction], backend: PlanningBacken
     else:
         called = (op["condition"], op["body"]) if op.opcode == "while" else op.computations()
         results = tuple(by_index.get(index) for index in range(len(op.shapes)))
-        blocks = (_plan_computation(inner, _inside(op, inner, backend, shared.prices), shared) for inner in called)
-        yield Control(op, results, tuple(blocks))
+        blocks = [_plan_computation(inner, _inside(op, inner, backend, shared.prices), shared) for inner in called]
+        yield Control(op, results, backend.inside(op).finish_loop(blocks) if op.opcode == "while" else tuple(blocks))
     if len(op.shapes) > 1:
         yield from (View(value, by_index[value["index"]]) for value in values if by_index[value["index"]] is not value)
 

@@ -7,11 +7,9 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
-from emitters.ir.schedule import forks, group_count
 from emitters.ir.target import Config
-from emitters.model.costs import cycles
 from emitters.model.machines import machine_of
-from emitters.model.threads import distribute
+from emitters.model.threads import dealt_loops
 from fusion.planning.kernels import SharedKernel
 from fusion.planning.program import Buffer, Call, Operation, Program, Space
 from hlo.frozen import frozen
@@ -84,10 +82,10 @@ def _levels(calls: Sequence[Call], program: Program) -> list[list[Call]]:
 
 def _serial_cycles(kernel: SharedKernel, config: Config) -> int | None:
     """None for a kernel that takes threads itself, or whose time is unknown."""
-    loops = [(group_count(loop), cycles((loop,), config.target)) for loop in forks(kernel.plan.schedule)]
-    if kernel.inline or not loops or any(distribute(n, int(time / n), False, config) for n, time in loops):
+    loops = dealt_loops(kernel.plan.schedule, config)
+    if kernel.inline or not loops or any(distribution for _, distribution in loops):
         return None
-    return int(sum(time for _, time in loops))
+    return int(sum(time for time, _ in loops))
 
 
 def _touched(call: Call, program: Program) -> Iterator[_Bytes]:

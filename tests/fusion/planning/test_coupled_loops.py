@@ -9,6 +9,7 @@ import pytest
 from jax import lax
 
 import fusion
+from emitters.ir.target import Variant
 from fusion import compiler
 from fusion.backends import backend_for
 from fusion.planning.loop_forms import loop_forms
@@ -146,3 +147,12 @@ def test_a_small_reduction_beside_a_long_scanned_array_is_one_tile():
     assert {
         kernel.plan.work.groups for kernel in planned(function, np.ones((32, 32), "f"), np.ones((900, 32), "f")).kernels
     } == {1}
+
+
+@pytest.mark.parametrize("norm, alone", [(lambda u: u.sum(), True), (lambda u: u[0, 0], False)])
+def test_a_loop_does_without_threads_if_one_of_them_would_fetch_all_rows_on_every_trip(norm, alone):
+    def function(u):
+        return lax.fori_loop(0, 20, lambda _, u: jnp.roll(u, 1, 0) + jnp.roll(u, 1, 1) // (1 | norm(u * u)), u)
+
+    form(function, u := whole(128, 128))
+    assert any(kernel.plan.tuning.variant == Variant.VECTOR for kernel in planned(function, u).kernels) == alone
