@@ -17,6 +17,7 @@ from emitters.cpu.nest.cost import LEAST_GAIN
 from emitters.cpu.nest.space import IterationSpace
 from emitters.ir.accesses import op_cost
 from emitters.ir.backend import Backend
+from emitters.ir.reductions import fold_length
 from emitters.ir.target import Tuning
 from emitters.model.machines import Machine, machine_of
 from hlo.frozen import frozen
@@ -66,6 +67,7 @@ def body_of(space: IterationSpace, copies: int, machine: Machine) -> Body:
         cost = 0 if op in loaded else op_cost(op)
         own = (machine.float_latency if op.shapes[0].dtype.is_float else machine.integer_latency) * cost
         own *= _SERIAL_SHARE if cost >= _LONG_OP else _DIVIDER_SHARE if op.opcode in ("divide", "sqrt", "rsqrt") else 1
+        own *= fold_length(op) if op.kind == "reduction" else 1  # it is unrolled, as one chain
         ready[op] = max((ready[operand] for operand in operands), default=machine.load_latency) + own
         uses.subtract(operands)
         live += 1 - sum(not uses[operand] for operand in set(operands))
