@@ -30,8 +30,9 @@ def draw_module(seed: int, focus: Focus) -> tuple[list[Results], Setup, Model]:
     setup = Setup.draw(random.Random(seed))
     setup = replace(setup, variant=focus.variant or setup.variant, also_for=focus.also_for or setup.also_for)
     if focus.gpu:
-        on_cuda = {"strict_ieee": setup.strict_ieee, "donate": setup.donate, "cooperative": setup.small_caches}
-        setup = replace(Setup(focus.gpu, as_text=setup.as_text), **on_cuda if focus.gpu == "cuda" else {})
+        drawn, setup = setup, Setup(focus.gpu, as_text=setup.as_text)
+        if focus.gpu == "cuda":
+            setup = replace(setup, strict_ieee=drawn.strict_ieee, donate=drawn.donate, cooperative=drawn.small_caches)
     model = Model(setup.strict_ieee)
     return [draw_graph(f"{seed} {number}", model, focus) for number in range(BATCH)], setup, model
 

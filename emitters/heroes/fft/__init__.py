@@ -122,6 +122,8 @@ def _choose_groups(op: Instruction, config: Config) -> _Groups:
     vectors = -(-run // lanes)
     most = min(vectors, 2 * STACK_BYTES // (2 * points * lanes * size) - 1)
     wanted = min(most, max(-(-_RUN_BYTES // (lanes * size * (1 + side.interleaved))) for side in inner))
+    if run % lanes:  # the block that overlaps its neighbour must share a group with it, to work in place
+        wanted = max(wanted, min(most, 2))
     return _Groups(run, lanes, min(range(wanted, min(2 * wanted, most + 1)), key=lambda blocks: -vectors % blocks))
 
 

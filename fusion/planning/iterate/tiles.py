@@ -27,6 +27,7 @@ _MOST_FIELD_OPS = 1600  # that holding values as fields may grow a region to
 _NARROW_FIELDS = 24  # a value with at most this many elements for each of the axis wastes lanes in rows
 _NARROW_SHARE = 0.5  # of the work, from which vectors run across the elements
 _LEAST_ROWS = 16  # for a product with a matrix that all elements share: fewer would load it more than they use it
+_LEAST_RUN_BYTES = 512  # of neighbouring elements, where a tile cuts across the rows of a value
 _ENOUGH_TILES = 32  # for the threads of a large machine
 _FEW_TILES = 8
 
@@ -52,10 +53,20 @@ class _Trip:
     stacked: int = 0
     looks_up: bool = False
     shared_matrices: dict[Instruction, int] = field(default_factory=dict)
+    runs: list[tuple[int, float]] = field(default_factory=list)  # of values cut across: contiguous bytes, and the work
 
     @property
     def touched_bytes(self) -> int:
         return max(1, self.largest + sum(min(size, self.largest) for size in self.held.values()))
+
+    @property
+    def least_for_runs(self) -> int:
+        """The elements of a tile with which most of the work is on runs that are long enough."""
+        total = 0.0
+        for run, work in sorted(self.runs):
+            if (total := total + work) > self.work / 4:
+                return -(-_LEAST_RUN_BYTES // run)
+        return 1
 
     @staticmethod
     def of(loop: Instruction, split: Split, target: Target) -> _Trip:
@@ -76,14 +87,16 @@ class _Trip:
         return trip
 
     def _add(self, op: Instruction, axis: int, cost: float, extent: int, lanes: int) -> None:
-        value = touched(op)
+        value, along = touched(op), axis
         for operand, k in zip(op.operands, separable_axes(op)[axis], strict=True) if op.kind == "reduction" else ():
-            if k is not None:
-                value = max(value, operand, key=lambda each: each.shape.size)
-            elif op.opcode in ("dot", "convolution"):
+            if k is not None and operand.shape.size > value.shape.size:
+                value, along = operand, k
+            elif k is None and op.opcode in ("dot", "convolution"):
                 self.shared_matrices[operand] = operand.shape.bytes
         row = next((size for size in reversed(value.dims) if size > 1), 1)
         self.work += cost / extent
+        if op.opcode != "scatter" and math.prod(value.dims[:along]) > 1:
+            self.runs.append((math.prod(value.dims[along + 1 :]) * value.dtype.bytes, cost / extent))
         self.looks_up |= op.opcode == "gather"
         self.narrow_work += cost / extent * (value.shape.size <= _NARROW_FIELDS * extent or row < lanes)
         self.widest, self.largest = max(self.widest, op.dtype.bytes), max(self.largest, value.shape.bytes // extent)
@@ -129,7 +142,7 @@ def _lanes_tile(trip: _Trip, extent: int, lanes: int, stops: bool, target: Targe
 
 
 def _rows_tile(trip: _Trip, extent: int, target: Target) -> int:
-    least = _LEAST_ROWS if trip.shared_matrices else 1
+    least = min(extent, max(_LEAST_ROWS if trip.shared_matrices else 1, trip.least_for_runs))
     wanted = max(_ROWS_WORK, _ROWS_SHARE * trip.shared_work) / trip.work
     wanted = min(wanted, extent / _ENOUGH_TILES, target.l1_bytes / trip.touched_bytes)
     return _even(extent, max(least, int(wanted) // least * least), least)

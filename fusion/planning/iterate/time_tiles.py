@@ -14,7 +14,7 @@ from dataclasses import replace
 
 from emitters.ir.target import Config, Target
 from emitters.model.machines import machine_of
-from emitters.model.work import bytes_read, likely_cycles, trips_of
+from emitters.model.work import bytes_read, likely_cycles, touched, trips_of
 from fusion.planning.iterate.independence import callees, changing_carries
 from fusion.planning.iterate.stacks import allocate, with_invariants
 from fusion.planning.iterate.stencils import MOST_EDGE, Part, Stencil, shrink_body
@@ -118,7 +118,7 @@ def _choose(
     """The trips of a window and the axes that are cut, if the model finds that faster than whole sweeps."""
     machine, known, body = machine_of(target), constant_trips(loop), loop["body"]
     rate = machine.level_of(streamed + spare, target).bytes_per_cycle
-    traffic = streamed + sum(loop.shapes[n].bytes for n in grids if body.roots[n].opcode != "parameter")
+    traffic = streamed + sum(touched(body.roots[n]).shape.bytes for n in grids if body.roots[n].opcode != "parameter")
     cached = max(likely_cycles(body.instructions, target), traffic / machine.l2.bytes_per_cycle)
     shared = likely_cycles(post_order(root for n, root in enumerate(body.roots) if n not in grids), target)
     parts = (sum(shape.bytes for shape in loop.shapes) + spare) / (_CACHE_SHARE * target.l2_bytes)

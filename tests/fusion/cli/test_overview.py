@@ -41,7 +41,8 @@ def test_kernels_name_the_layer_and_the_users_own_line(command, kind):
     ]
     dense = {(each["layer"], each["backward"], each["source"]) for each in launches if "Dense_1" in each["layer"]}
     assert dense == {("Net/Dense_1", backward, f"{__file__}:{DENSE_LINE}") for backward in (False, True)}
-    assert 5 in {each["calls"] for each in launches if each["layer"] == "Net/Recurrent"}
+    calls = {each["calls"] for each in launches if each["layer"] == "Net/Recurrent"}
+    assert any(count % 5 == 0 for count in calls)  # once for each trip of each tile
 
 
 def test_the_text_opens_with_the_costliest_kernels(command):

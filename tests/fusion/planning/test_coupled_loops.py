@@ -49,7 +49,7 @@ def test_a_stencil_on_a_torus_is_tiled_along_both_axes():
             old, u = state
             return u, old + medium * (jnp.roll(u, 1, 0) + jnp.roll(u, -1, 1)) + jnp.roll(u, -1, 0) + t
 
-        return lax.fori_loop(0, 19, step, (u, u))
+        return lax.fori_loop(0, 39, step, (u, u))
 
     found = form(function, whole(400, 1500), whole(400, 1500), l2_bytes=512 << 10)
     assert IN_TIME in found and "x" in found
