@@ -64,11 +64,15 @@ class _Padder:
         width = power_of_two_above(max(lanes, length))
         picks = [pick if pick < length else pick - length + width for pick in self.editor.picks(op)]
         llvm.LLVMPositionBuilderBefore(self.builder, op)
-        first, second = (self._source(each, width) for each in sources)
+        widens_one = length == 1 and -1 in picks  # for a later shuffle to join, which could lose it as in `_load`
+        first, second = (self._source(each, width, widens_one) for each in sources)
         return self.editor.shuffle(first, second, picks + [-1] * (width - lanes))
 
     def _load(self, op: Ref, lanes: int) -> Ref:
-        """One load for each power of two in the length."""
+        """One load for each power of two in the length.
+
+        The pieces are inserted, since LLVM 22 can lose a single lane that a shuffle joins to a half-empty vector.
+        """
         llvm, width, pointer = self.llvm, power_of_two_above(lanes), self.llvm.LLVMGetOperand(op, 0)
         element = llvm.LLVMGetElementType(llvm.LLVMTypeOf(op))
         llvm.LLVMPositionBuilderBefore(self.builder, op)
@@ -79,12 +83,11 @@ class _Padder:
             address = llvm.LLVMBuildGEP2(self.builder, element, pointer, offset, 1, b"")
             piece = llvm.LLVMBuildLoad2(self.builder, self.editor.resized_type(op, count), address, b"")
             llvm.LLVMSetAlignment(piece, 1)
-            picks = [*range(done), *range(width, width + count), *[-1] * (width - done - count)]
-            whole = self.editor.shuffle(whole, self.editor.resized(piece, width), picks)
+            whole = self.editor.with_part(whole, done, piece)
             done += count
         return whole
 
-    def _source(self, value: Ref, width: int) -> Ref:
+    def _source(self, value: Ref, width: int, hidden: bool) -> Ref:
         """An operand of a shuffle of `width` lanes.
 
         LLVM 22's x86 shuffle combiner aborts if it looks through the padding and finds an odd vector that fits a
@@ -92,7 +95,7 @@ class _Padder:
         """
         llvm, value = self.llvm, self._wholes.get(value, value)
         lanes = self.editor.lanes(value)
-        if is_odd(lanes) and not llvm.LLVMIsAConstant(value):
+        if (hidden or is_odd(lanes)) and not llvm.LLVMIsAConstant(value):
             bits = self.editor.bits(value)
             if 8 * lanes <= bits <= self._x86_bits:
                 value = self._opaque(

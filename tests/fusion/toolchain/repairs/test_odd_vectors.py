@@ -71,3 +71,18 @@ def test_an_odd_accumulator_is_not_taken_apart():
         texts = dict(stages([kernel(F32, 24, config)], config))
     assert set(re.findall(r"phi <(\d+) x", texts["llvm"])) == {"32"}
     assert texts["asm"].count("vinsertps") < 8
+
+
+@pytest.mark.parametrize("dtype, lanes", [(U8, 9), (S16, 5), (S16, 17), (F32, 3), (F32, 9)])
+def test_the_last_lane_of_an_odd_load_survives_being_picked_and_spread(dtype, lanes):
+    with new_context(), ir.Location.unknown():
+        module, size = ir.Module.create(), 4 * lanes
+        builder = Builder(module, "spread", [memref_type(dtype, size)], HOST)
+        memory = Memory(builder, builder.arguments[0], dtype, size)
+        picked = memory.load(0, lanes).shuffle(list(range(0, lanes, 2)))
+        memory.store(lanes, picked.shuffle([-1 if lane % 2 else lane // 2 for lane in range(lanes + 1)]))
+        builder.finish()
+        library = compile_modules([module], HOST)
+    data = np.arange(1, size + 1).astype(dtype.numpy)
+    ctypes.CFUNCTYPE(None, ctypes.c_void_p)(library.address("spread"))(data.ctypes.data)
+    np.testing.assert_array_equal(data[lanes : 2 * lanes : 2], np.arange(1, lanes + 1, 2))
