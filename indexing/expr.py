@@ -299,6 +299,10 @@ def _rejoin_digits(total: Expr) -> Expr:
         if any(isinstance(term, FloorDiv) and s == 1 and term in above for term, s in quotient.terms):
             return linear_sum([(total, 1), (of_atom(atom), -scale), (quotient, -scale * c), (x, scale)])
         for other in above:
+            # A remainder drops the inner `mod`s that make no difference to it, and its quotient keeps them.
+            if isinstance(other, FloorDiv) and other.divisor == c and (other.dividend % c).atom is atom:
+                pair = [(of_atom(atom), -scale), (of_atom(other), -scale * c)]
+                return linear_sum([(total, 1), *pair, (other.dividend, scale)])
             if isinstance(other, Mod) and other is not atom and (quotient % other.divisor).atom is other:
                 rest = intern(Expr, tuple(t for t in total.terms if t[0] not in (atom, other)), total.offset)
                 whole = x % (c * other.divisor)

@@ -30,7 +30,7 @@ from emitters.values.kernel import KernelBuilder
 from emitters.values.site import Site
 from hlo.frozen import frozen
 from hlo.ir import Instruction
-from indexing.expr import Expr, Index, Variable, substitute
+from indexing.expr import Division, Expr, Index, Variable, substitute
 from indexing.reads import delinearize
 
 
@@ -121,8 +121,8 @@ class Lowering(ABC):
             case Role.GROUP:
                 counts, (site,) = {each.variable: each.count for each in grid_of(loop)}, sites
                 with self.groups(loop, group_count(loop)) as group:
-                    numbers = zip(counts, delinearize(group, list(counts.values())), strict=True)
-                    yield [replace(site, bound={**site.bound, **dict(numbers)})]
+                    digits = map(self._plain, delinearize(group, list(counts.values())))
+                    yield [replace(site, bound={**site.bound, **dict(zip(counts, digits, strict=True))})]
             case Role.THREAD:
                 yield [self.thread(loop, site) for site in sites]
             case Role.UNROLL:
@@ -136,6 +136,11 @@ class Lowering(ABC):
                 first, last = (0, loop.count) if whole else (start, stop)
                 with self.kernel.loop(first, last, None if whole else bounds, loop.unroll) as step:
                     yield [site.binding(loop.variable, start + step if whole else step) for site in sites]
+
+    def _plain(self, digit: Expr) -> Expr:
+        """As a variable. Merged axes divide it again, and their digits would not rejoin around a nested remainder."""
+        indices = self.kernel.indices
+        return indices.bind(indices.value(digit), digit.low, digit.high) if isinstance(digit.atom, Division) else digit
 
     def _where(self, node: Where, sites: list[Site]) -> None:
         if all(site.condition(node).always for site in sites):

@@ -95,3 +95,9 @@ def test_overlapping_loads_of_odd_length_compile(check, draw):
 @pytest.mark.parametrize("count", [7, 8, 20])
 def test_threads_reach_any_number_of_buffers(check, draw, count):
     check(lambda *arrays: sum(arrays), *(draw(50_000) for _ in range(count)), threads=2)
+
+
+@pytest.mark.parametrize("dims", [(30, 128, 1022), (6, 12, 30, 1010)])
+def test_merged_axes_stay_contiguous_across_two_group_loops(check, draw, dims):
+    (kernel,) = check(lambda x: x[::2], draw(*dims, dtype=ml_dtypes.bfloat16), threads=2).kernels
+    assert "vector.gather" not in kernel.mlir
