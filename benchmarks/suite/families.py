@@ -155,6 +155,62 @@ def _recurrence(dice: Dice) -> Problem:
     return Problem(last_state, [dice.array((width, width)), steps])
 
 
+def _smoothing(dice: Dice) -> Problem:
+    """A scan along any axis, with an elementwise state."""
+    rank = dice.one_of((2, 3, 3, 4))
+    axis = dice.one_of(range(rank))
+
+    def smooth(x: jax.Array) -> jax.Array:
+        steps = jnp.moveaxis(x, axis, 0)
+        return jnp.moveaxis(lax.scan(lambda mean, x: (0.9 * mean + jnp.abs(x),) * 2, steps[0], steps)[1], 0, axis)
+
+    return Problem(smooth, [dice.array(dice.dims(rank), dice.one_of(REAL))], f"axis {axis}")
+
+
+def _diffusion(dice: Dice) -> Problem:
+    """A stencil along some axes, so that the others are independent."""
+    rank, trips = dice.one_of((1, 2, 2, 3)), dice.size(3, 60)
+    axes = sorted(set(dice.rng.integers(rank, size=2).tolist()))
+
+    def step(_: jax.Array, u: jax.Array) -> jax.Array:
+        return 0.5 * u + 0.1 * sum(jnp.roll(u, shift, axis) for axis in axes for shift in (-1, 1))
+
+    field = dice.array(dice.dims(rank), dice.one_of(REAL))
+    return Problem(lambda u: lax.fori_loop(0, trips, step, u), [field], f"axes {axes}, {trips} trips")
+
+
+def _normalising(dice: Dice) -> Problem:
+    """An iteration with a reduction along one axis, and with or without a test of convergence for each line."""
+    axis, stops, trips = dice.one_of((0, 1)), dice.one_of((False, True)), dice.size(3, 30)
+
+    def line(x: jax.Array) -> jax.Array:
+        def going(state: tuple[jax.Array, jax.Array]) -> jax.Array:
+            return (state[0] < trips) & (state[1].max() < 0.999 if stops else True)
+
+        return lax.while_loop(going, lambda s: (s[0] + 1, (y := s[1] * jnp.exp(x / 8)) / jnp.sqrt(y @ y)), (0, x))[1]
+
+    return Problem(jax.vmap(line, axis, axis), [dice.array(dice.dims(2))], f"axis {axis}, {trips} trips, stops {stops}")
+
+
+def _row_updates(dice: Dice) -> Problem:
+    """A table that is filled in place along any axis, each slice from the one before."""
+    rank = dice.one_of((2, 3))
+    axis = dice.one_of(range(rank))
+
+    def step(k: jax.Array, table: jax.Array) -> jax.Array:
+        before, own = (lax.dynamic_index_in_dim(table, at, axis) for at in (k - 1, k))
+        return lax.dynamic_update_index_in_dim(table, jnp.maximum(before, own) + own, k, axis)
+
+    table = dice.array(dice.dims(rank), dice.one_of((*REAL, "int32")))
+    return Problem(lambda table: lax.fori_loop(1, table.shape[axis], step, table), [table], f"axis {axis}")
+
+
+def _mapped(dice: Dice) -> Problem:
+    name = dice.one_of(("softmax", "gram", "sort"))
+    function = {"softmax": jax.nn.softmax, "gram": lambda x: (x.T @ x[:, :8]).sum(0), "sort": jnp.sort}[name]
+    return Problem(partial(lax.map, function), [dice.array(dice.dims(3))], name)
+
+
 FAMILIES: dict[str, Callable[[Dice], Problem]] = {
     "sum": partial(_along, jnp.sum, ANY),
     "argmin": partial(_along, jnp.argmin, ANY),
@@ -185,4 +241,9 @@ FAMILIES: dict[str, Callable[[Dice], Problem]] = {
     "fftn": _fftn,
     "csr_product": _csr_product,
     "recurrence": _recurrence,
+    "smoothing": _smoothing,
+    "diffusion": _diffusion,
+    "normalising": _normalising,
+    "row_updates": _row_updates,
+    "mapped": _mapped,
 }

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Container
 from dataclasses import dataclass, field, replace
 
-from emitters.ir.target import Config
+from emitters.ir.target import CACHE_LINE, Config
 from emitters.model.work import likely_cycles
 from fusion.planning.iterate.independence import Independence, Split, changing_carries, result_of
 from fusion.planning.iterate.shrink import RegionFrame, Tiling, is_rebuilt
@@ -60,7 +61,8 @@ class Region:
         tiled = any(self.axes[x] is not None for x in inside)
         if tiled and not waits and self._is_light(op) and all(map(self._fits, inside)) and self._fits(op):
             for axis, found in separable_axes(op).items():
-                if all(self.axes[x] == k for x, k in zip(op.operands, found, strict=True) if x in self.axes):
+                fed = all(self.axes[x] == k for x, k in zip(op.operands, found, strict=True) if x in self.axes)
+                if fed and not self._splits_lines(op, axis):
                     self.axes[op] = axis
                     return
         self._dependents.add(op)
@@ -77,6 +79,8 @@ class Region:
                 if axis is None or others or not private or not self._is_light(op) or not self._fits(op):
                     continue
                 if axis not in separable_axes(op) or op.kind == "source" or len(op.shapes) > 1 or op.kind == "control":
+                    continue
+                if self._splits_lines(op, axis):
                     continue
                 self.axes[op] = axis
             for operand, axis in zip(op.operands, self._operand_axes(op), strict=True):
@@ -105,6 +109,14 @@ class Region:
         return (
             value.shape.bytes * self.tiling.tile <= (self.tiling.room or MOST_PRIVATE_BYTES // 4) * self.tiling.extent
         )
+
+    def _splits_lines(self, op: Instruction, axis: int) -> bool:
+        """Whether a transpose would have each tile touch a small part of many cache lines."""
+        if op.opcode != "transpose" or self.tiling.team:
+            return False
+        sides = (op.dims, axis), (op.operands[0].dims, op["permutation"][axis])
+        runs = (math.prod(dims[d + 1 :]) * op.dtype.bytes for dims, d in sides if math.prod(dims[:d]) > 1)
+        return any(self.tiling.tile * run < CACHE_LINE for run in runs)
 
     def _is_light(self, op: Instruction) -> bool:
         if op.opcode in ("dot", "convolution"):

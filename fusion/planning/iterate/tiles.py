@@ -10,14 +10,16 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from emitters.ir.target import Config, Target
+from emitters.model.machines import machine_of
 from emitters.model.threads import has_use_for_threads
 from emitters.model.work import op_cycles, repeated, touched, trips_of
 from fusion.planning.iterate.fields import field_count
-from fusion.planning.iterate.independence import Split, callees
+from fusion.planning.iterate.independence import Split, callees, changing_carries
 from fusion.planning.iterate.shrink import Tiling
 from fusion.planning.iterate.stacks import is_write_only
 from hlo.ir import Instruction
 from indexing.reads import range_sizes
+from indexing.rounding import round_up
 from indexing.separable import separable_axes
 
 MOST_PRIVATE_BYTES = 2 << 20  # of arrays that one tile holds. They lie on its thread's stack
@@ -26,6 +28,7 @@ _FIELD_LIMITS = (36, 16, 8, 4, 2, 1)
 _MOST_FIELD_OPS = 1600  # that holding values as fields may grow a region to
 _NARROW_FIELDS = 24  # a value with at most this many elements for each of the axis wastes lanes in rows
 _NARROW_SHARE = 0.5  # of the work, from which vectors run across the elements
+_BUSY_LANES = 0.75  # if the elements fill less of their vectors, they must fill more than rows would
 _LEAST_ROWS = 16  # for a product with a matrix that all elements share: fewer would load it more than they use it
 _LEAST_RUN_BYTES = 512  # of neighbouring elements, where a tile cuts across the rows of a value
 _ENOUGH_TILES = 32  # for the threads of a large machine
@@ -34,6 +37,7 @@ _FEW_TILES = 8
 # The cycles that one trip of a tile needs. In rows that hides the calls of its kernels. In lanes they are inlined, and
 # it hides the wait for the trip before, which is longer if that trip decides whether there is another.
 _ROWS_WORK, _LANES_WORK, _STOPPING_WORK = 400, 90, 90
+_LEAST_WORK = 8  # in rows, even if that leaves few tiles
 # The same in vectors. A lookup is a long wait. A tile that stops waits for its slowest element, and so is smaller.
 _LEAST_VECTORS, _LEAST_VECTORS_WITH_LOOKUPS, _LEAST_STOPPING_VECTORS = 8, 16, 2
 # A tile's own work is this many times what every tile repeats, if it can be. In lanes that is on a few of them.
@@ -50,6 +54,7 @@ class _Trip:
     widest: int = 4  # bytes of an element
     largest: int = 0  # bytes of a value
     held: dict[Instruction, int] = field(default_factory=dict)  # the bytes of each carry that is read
+    changing: set[Instruction] = field(default_factory=set)  # among those
     stacked: int = 0
     looks_up: bool = False
     shared_matrices: dict[Instruction, int] = field(default_factory=dict)
@@ -75,6 +80,9 @@ class _Trip:
             axis, cost = split.axes.get(op), op_cycles(op, target) * times
             if op.kind == "elementwise" and op not in split.axes and split.extent in op.dims:
                 axis = op.dims.index(split.extent)  # it is the same on every trip, and each tile makes its own part
+            if axis is not None and op.opcode in ("dynamic_slice", "dynamic_update_slice"):
+                vectors = touched(op).shape.bytes / target.vector_bytes / split.extent
+                trip._add_run(op.operands[0], touched(op), axis, vectors * times / machine_of(target).issue_width)
             if axis is not None and cost:
                 trip._add(op, axis, cost, split.extent, target.vector_bytes // 4)
             elif op.opcode != "iota" and (op.opcode != "reduce" or split.axes.get(op.operands[0]) is None):
@@ -84,6 +92,7 @@ class _Trip:
                 trip.stacked += carry.shape.bytes // split.extent
             elif split.axes.get(carry) is not None:
                 trip.held[carry] = carry.shape.bytes // split.extent
+        trip.changing = trip.held.keys() & {loop["body"].parameters[number] for number in changing_carries(loop)}
         return trip
 
     def _add(self, op: Instruction, axis: int, cost: float, extent: int, lanes: int) -> None:
@@ -95,11 +104,17 @@ class _Trip:
                 self.shared_matrices[operand] = operand.shape.bytes
         row = next((size for size in reversed(value.dims) if size > 1), 1)
         self.work += cost / extent
-        if op.opcode != "scatter" and math.prod(value.dims[:along]) > 1:
-            self.runs.append((math.prod(value.dims[along + 1 :]) * value.dtype.bytes, cost / extent))
+        if op.opcode not in ("scatter", "dynamic_slice", "dynamic_update_slice"):
+            self._add_run(value, value, along, cost / extent)
         self.looks_up |= op.opcode == "gather"
-        self.narrow_work += cost / extent * (value.shape.size <= _NARROW_FIELDS * extent or row < lanes)
+        is_narrow = value.shape.size <= _NARROW_FIELDS * extent or row < lanes
+        across, within = (size / round_up(size, lanes) for size in (extent, row))  # the shares of busy lanes
+        self.narrow_work += cost / extent * (is_narrow and (across >= _BUSY_LANES or across > within))
         self.widest, self.largest = max(self.widest, op.dtype.bytes), max(self.largest, value.shape.bytes // extent)
+
+    def _add_run(self, array: Instruction, part: Instruction, axis: int, work: float) -> None:
+        if math.prod(array.dims[:axis]) > 1:
+            self.runs.append((math.prod(part.dims[axis + 1 :]) * part.dtype.bytes, work))
 
 
 def choose_tiling(loop: Instruction, split: Split, config: Config) -> Tiling | str:
@@ -108,6 +123,8 @@ def choose_tiling(loop: Instruction, split: Split, config: Config) -> Tiling | s
     trip = _Trip.of(loop, split, target)
     if trip.work * extent <= trip.shared_work:
         return "most of its work is the same for all elements"
+    if not trip.changing and trips_of(loop) >= _ENOUGH_TILES:
+        return "no trip hands them on to the next"
     lanes = target.vector_bytes // trip.widest
     in_lanes = extent >= lanes and trip.narrow_work >= _NARROW_SHARE * trip.work
     stops = bool(loop.attributes.get("settles"))
@@ -123,6 +140,9 @@ def choose_tiling(loop: Instruction, split: Split, config: Config) -> Tiling | s
         return "each tile would read matrices that exceed the cache"
     if (sum(trip.held.values()) + trip.touched_bytes) * tile > MOST_PRIVATE_BYTES // 2:
         return "one tile would exceed the cache"
+    copied = sum(trip.held[carry] for carry in trip.changing if trip.held[carry] > trip.largest)
+    if count > 1 and 2 * copied / machine_of(target).l2.bytes_per_cycle > trip.work * trips_of(loop):
+        return "copying their tables to a tile and back would take longer than its trips"
     if trips_of(loop) < 2:
         return "it makes too few trips"
     return Tiling(extent, tile, int(in_lanes), not config.strict_ieee)
@@ -142,10 +162,11 @@ def _lanes_tile(trip: _Trip, extent: int, lanes: int, stops: bool, target: Targe
 
 
 def _rows_tile(trip: _Trip, extent: int, target: Target) -> int:
-    least = min(extent, max(_LEAST_ROWS if trip.shared_matrices else 1, trip.least_for_runs))
+    least = math.ceil(max(_LEAST_ROWS if trip.shared_matrices else 1, trip.least_for_runs, _LEAST_WORK / trip.work))
     wanted = max(_ROWS_WORK, _ROWS_SHARE * trip.shared_work) / trip.work
     wanted = min(wanted, extent / _ENOUGH_TILES, target.l1_bytes / trip.touched_bytes)
-    return _even(extent, max(least, int(wanted) // least * least), least)
+    wanted = max(least, int(wanted) // least * least)
+    return wanted if extent >= _FEW_TILES * wanted else math.ceil(extent / max(1, round(extent / wanted)))
 
 
 def _even(extent: int, wanted: int, unit: int) -> int:

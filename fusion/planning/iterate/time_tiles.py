@@ -16,7 +16,7 @@ from emitters.ir.target import Config, Target
 from emitters.model.machines import machine_of
 from emitters.model.work import bytes_read, likely_cycles, touched, trips_of
 from fusion.planning.iterate.independence import callees, changing_carries
-from fusion.planning.iterate.stacks import allocate, with_invariants
+from fusion.planning.iterate.stacks import allocate, is_write_only, with_invariants
 from fusion.planning.iterate.stencils import MOST_EDGE, Part, Stencil, shrink_body
 from fusion.planning.iterate.trips import parallel_loop
 from hlo import ops
@@ -90,7 +90,8 @@ def with_time_tiles(loop: Instruction, config: Config) -> tuple[Instruction, str
     if machine.level_of(streamed + spare, config.target) is machine.l2:
         return None
     tested = any(condition.users[p := condition.parameters[n]] or p in condition.roots for n in grids)
-    if tested or others > _MOST_OTHER_BYTES or any(map(callees, body.instructions)):
+    stacks = any(is_write_only(loop, n) for n in grids)
+    if tested or stacks or others > _MOST_OTHER_BYTES or any(map(callees, body.instructions)):
         return None
     long = [d for d, size in enumerate(largest.dims) if size > 4 * MOST_EDGE]
     stencils = [(d, stencil) for d in long[:2] if (stencil := Stencil.of(body, grids, d))]

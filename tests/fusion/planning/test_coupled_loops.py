@@ -10,6 +10,7 @@ from jax import lax
 
 import fusion
 from emitters.ir.target import Variant
+from emitters.model import machines
 from fusion import compiler
 from fusion.backends import backend_for
 from fusion.planning.loop_forms import loop_forms
@@ -20,6 +21,12 @@ from hlo.read import read_module
 
 RNG = np.random.default_rng(0)
 SWEEP, IN_TIME = "one sweep", "tiled in time"
+
+
+@pytest.fixture(autouse=True)
+def default_rates(monkeypatch):
+    """Which form pays depends on the machine's rates."""
+    monkeypatch.setattr(machines, "_TABLES", {})
 
 
 def whole(*dims):
@@ -49,7 +56,7 @@ def test_a_stencil_on_a_torus_is_tiled_along_both_axes():
             old, u = state
             return u, old + medium * (jnp.roll(u, 1, 0) + jnp.roll(u, -1, 1)) + jnp.roll(u, -1, 0) + t
 
-        return lax.fori_loop(0, 39, step, (u, u))
+        return lax.fori_loop(0, 19, step, (u, u))
 
     found = form(function, whole(400, 1500), whole(400, 1500), l2_bytes=512 << 10)
     assert IN_TIME in found and "x" in found
@@ -156,3 +163,18 @@ def test_a_loop_does_without_threads_if_one_of_them_would_fetch_all_rows_on_ever
 
     form(function, u := whole(128, 128))
     assert any(kernel.plan.tuning.variant == Variant.VECTOR for kernel in planned(function, u).kernels) == alone
+
+
+def test_tiles_do_not_cut_rows_into_short_runs():
+    def columns(x, table):
+        return lax.fori_loop(0, 8, lambda k, t: lax.dynamic_update_slice(t, x * (t[:512] + k), (k * 512, 0)), table)
+
+    def records(steps):
+        return lax.scan(lambda most, x: (jnp.maximum(most, x) + x,) * 2, steps[0], steps)[1]
+
+    assert "tiles of 1 " not in form(columns, whole(512, 512), whole(4096, 512))
+    assert "tiles of 1 " not in form(records, whole(2000, 11, 25))
+
+
+def test_independent_trips_go_before_independent_elements():
+    assert "run in parallel" in form(lambda x: lax.map(lambda m: m - m.max(1, keepdims=True), x), whole(9000, 10, 40))
