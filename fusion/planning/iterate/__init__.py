@@ -10,6 +10,7 @@ from collections.abc import Hashable
 from dataclasses import replace
 
 from emitters.ir.target import Config, Variant
+from fusion.planning.iterate.forwarding import forward_slices
 from fusion.planning.iterate.independence import Independence, Split, callees, opaque_op
 from fusion.planning.iterate.peeling import peel_first_trips, unroll_inner_loops
 from fusion.planning.iterate.regions import Region
@@ -66,6 +67,7 @@ class _Former:
         """Outer loops go first. Without `parallel`, the computation already runs on one of several threads."""
         if not any(map(callees, outer.instructions)):
             return outer
+        outer = rewrite(outer, forward_slices)
         if (deferred := rewrite(outer, self._defer_sums)) is not outer:
             outer = eliminate_dead_code(deferred)
         outer = rewrite(outer, self._uncover)

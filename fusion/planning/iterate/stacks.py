@@ -48,7 +48,7 @@ def rows_written(loop: Instruction, number: int) -> tuple[int, range] | None:
         return None
     update = loop["body"].roots[number]
     for axis, start in enumerate(update.operands[2:]):
-        if (position := _affine(start, counting, trips, _MOST_INDEX_OPS)) and position.step:
+        if (position := affine(start, counting, trips)) and position.step:
             starts, height = (
                 range(position.first, position.first + trips * position.step, position.step),
                 update.operands[1].dims[axis],
@@ -95,7 +95,9 @@ def skip_dead_fills(computation: Computation) -> Computation:
     return everywhere(computation, lambda inner: rewrite(inner, rule), ("while", "case"))
 
 
-def _affine(value: Instruction, counting: dict[Instruction, Counter], trips: int, depth: int) -> Counter | None:
+def affine(
+    value: Instruction, counting: dict[Instruction, Counter], trips: int, depth: int = _MOST_INDEX_OPS
+) -> Counter | None:
     """An integer scalar as a function of the trip, if it is linear in that and stays within its type."""
     if value in counting:
         return counting[value]
@@ -105,7 +107,7 @@ def _affine(value: Instruction, counting: dict[Instruction, Counter], trips: int
         return Counter(int(constant), 0)
     if value.opcode not in ("add", "subtract", "multiply", "convert"):
         return None
-    parts = [part for operand in value.operands if (part := _affine(operand, counting, trips, depth - 1))]
+    parts = [part for operand in value.operands if (part := affine(operand, counting, trips, depth - 1))]
     if len(parts) < len(value.operands) or (value.opcode == "multiply" and parts[0].step and parts[1].step):
         return None
     a, b = parts[0], parts[-1]

@@ -24,6 +24,7 @@ from indexing.separable import separable_axes
 
 MOST_PRIVATE_BYTES = 2 << 20  # of arrays that one tile holds. They lie on its thread's stack
 
+_KEEP_ROWS_WHOLE = ("dynamic_slice", "dynamic_update_slice", "reshape")
 _FIELD_LIMITS = (36, 16, 8, 4, 2, 1)
 _MOST_FIELD_OPS = 1600  # that holding values as fields may grow a region to
 _NARROW_FIELDS = 24  # a value with at most this many elements for each of the axis wastes lanes in rows
@@ -48,6 +49,7 @@ _ROWS_SHARE, _LANES_SHARE = 8, 64
 class _Trip:
     """One trip of a loop. All is for one element of the axis, but for what is `shared`, which every tile repeats."""
 
+    is_flat: bool  # no op tells the dimensions behind the axis apart, so they are one row
     work: float = 0  # in cycles
     narrow_work: float = 0  # on values whose rows do not fill vectors
     shared_work: float = 0
@@ -75,7 +77,8 @@ class _Trip:
 
     @staticmethod
     def of(loop: Instruction, split: Split, target: Target) -> _Trip:
-        trip = _Trip()
+        tiled = (op for op, axis in split.axes.items() if axis is not None)
+        trip = _Trip(is_flat=all(op.kind in ("source", "elementwise") or op.opcode in _KEEP_ROWS_WHOLE for op in tiled))
         for op, times in repeated(each for inner in callees(loop) for each in inner.instructions):
             axis, cost = split.axes.get(op), op_cycles(op, target) * times
             if op.kind == "elementwise" and op not in split.axes and split.extent in op.dims:
@@ -103,6 +106,7 @@ class _Trip:
             elif k is None and op.opcode in ("dot", "convolution"):
                 self.shared_matrices[operand] = operand.shape.bytes
         row = next((size for size in reversed(value.dims) if size > 1), 1)
+        row = max(row, math.prod(value.dims[along + 1 :])) if self.is_flat else row
         self.work += cost / extent
         if op.opcode not in ("scatter", "dynamic_slice", "dynamic_update_slice"):
             self._add_run(value, value, along, cost / extent)

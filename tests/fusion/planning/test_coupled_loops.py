@@ -178,3 +178,13 @@ def test_tiles_do_not_cut_rows_into_short_runs():
 
 def test_independent_trips_go_before_independent_elements():
     assert "run in parallel" in form(lambda x: lax.map(lambda m: m - m.max(1, keepdims=True), x), whole(9000, 10, 40))
+
+
+@pytest.mark.parametrize("behind, reads", [(1, 0), (2, 1)])
+def test_a_recurrence_through_a_table_does_not_read_back_its_last_row(behind, reads):
+    def function(table):
+        return lax.fori_loop(2, 50, lambda k, t: t.at[k].set(t[k - behind] * 3 + k), table)
+
+    form(function, table := whole(50, 3))
+    looped = [kernel.plan.fusion for kernel in planned(function, table).kernels if kernel.inline]
+    assert sum(op.opcode == "dynamic_slice" for fusion in looped for op in fusion.instructions) == reads

@@ -144,6 +144,27 @@ def table(draw: Draw, _: Instruction) -> Sequence[Instruction] | None:
     return _counted(draw, inits, draw.choice((8, 17)), step)
 
 
+def recurrence(draw: Draw, _: Instruction) -> Sequence[Instruction] | None:
+    """A table whose slices come from those that the last trip wrote, or from others nearby. Starts may be clamped."""
+    if draw.depth:
+        return None
+    dims = [draw.randint(3, 20) for _ in range(draw.randint(1, 3))]
+    axis, height, stride = draw.randint(0, len(dims) - 1), draw.choice((1, 1, 2)), draw.choice((1, 1, 2, -1))
+    shape, first = Shape(draw.choice((S16, S32, S64)), tuple(dims)), draw.choice((0, 1, dims[axis] - 1))
+
+    def starts(trip: Instruction, behind: int) -> Values:
+        start = plus(ops.elementwise("multiply", trip, ops.constant(stride, S32)), first - behind * stride)
+        return [start if d == axis else ops.constant(0, S32) for d in range(len(dims))]
+
+    def step(trip: Instruction, x: Instruction) -> Values:
+        part = shape.with_dims(height if d == axis else size for d, size in enumerate(dims))
+        reads = (Instruction("dynamic_slice", part, [x, *starts(trip, draw.choice((1, 1, 0, 2)))]) for _ in range(2))
+        new = plus(ops.elementwise("add", *reads), 1)
+        return [Instruction("dynamic_update_slice", shape, [x, new, *starts(trip, 0)])]
+
+    return _counted(draw, [draw.input(shape)], draw.randint(5, 24), step)
+
+
 def accumulated(draw: Draw, _: Instruction) -> Sequence[Instruction] | None:
     """Independent elements, with sums across them that the loop accumulates and may also read."""
     if draw.depth or draw.scale < _LEAST_SCALE:

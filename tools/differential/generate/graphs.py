@@ -31,7 +31,7 @@ _HEROES: list[Step] = [
 ]  # fmt: skip
 _CONTROL: list[Step] = [
     *[control.loop, control.fusion, loops.ensemble] * 3, *[control.case, control.particles] * 2, control.barrier,
-    loops.mapped, coupled.grid, coupled.table, coupled.accumulated,
+    loops.mapped, coupled.grid, coupled.table, coupled.recurrence, coupled.accumulated,
 ]  # fmt: skip
 _EXPANDED: list[Step] = [expanded.map_, expanded.batch_norm, expanded.random_bits, expanded.quantised]
 _FAMILIES = [_ARITHMETIC, _ARITHMETIC, _MOVEMENT, _MOVEMENT, _INDEXED, _FOLDS, _FOLDS, _HEROES, _CONTROL, _EXPANDED]
