@@ -19,7 +19,7 @@ from emitters.model.overlap import predicted_cycles
 from emitters.model.threads import distribute
 from fusion.compiler import plan
 from fusion.options import Options
-from fusion.planning.program import Loop, Parallel, Switch
+from fusion.planning.program import Parallel, Switch, While
 from fusion.planning.waves import Wave, in_waves
 from hlo.read import read_module
 
@@ -50,9 +50,9 @@ def program_cycles(planned):
         match step:
             case Wave(calls, estimate):
                 return shared(len(calls), sum(map(of, calls)) / len(calls), estimate)
-            case Loop(parallel=Parallel(trips)):
+            case While(parallel=Parallel(trips)):
                 return shared(trips.total, sum(map(of, step.body)), trips.cycles)
-            case Loop():
+            case While():
                 return (1 if step.trips is None else step.trips) * sum(map(of, step.condition + step.body))
             case Switch():
                 return max(sum(map(of, branch)) for branch in step.branches)
