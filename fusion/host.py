@@ -19,7 +19,7 @@ _SUFFIX = "dylib" if sys.platform == "darwin" else "so"
 _VARYING = ("cpu MHz", "bogomips", "BogoMIPS")  # lines of /proc/cpuinfo
 
 
-class Cpu(NamedTuple):
+class HostCpu(NamedTuple):
     """In LLVM's names. `caches` has the bytes of data cache at each level that the system reports."""
 
     triple: str
@@ -50,7 +50,7 @@ def open_libraries() -> None:
         dlopen(os.fsencode(mlir_library()), os.RTLD_LAZY)
 
 
-def probe_cpu() -> Cpu:
+def probe_cpu() -> HostCpu:
     open_libraries()
     library = ctypes.CDLL(str(mlir_library()))
 
@@ -58,7 +58,7 @@ def probe_cpu() -> Cpu:
         return ctypes.CFUNCTYPE(ctypes.c_char_p)((f"LLVMGet{question}", library))().decode()
 
     features = frozenset(word[1:] for word in ask("HostCPUFeatures").split(",") if word.startswith("+"))
-    return Cpu(ask("DefaultTargetTriple"), ask("HostCPUName"), features, _cache_sizes())
+    return HostCpu(ask("DefaultTargetTriple"), ask("HostCPUName"), features, _cache_sizes())
 
 
 def cpu_identity() -> tuple[object, ...] | None:

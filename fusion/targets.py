@@ -11,7 +11,7 @@ from pathlib import Path
 
 from emitters.ir.target import Target
 from fusion.cache import cached
-from fusion.host import Cpu, cpu_identity, probe_cpu
+from fusion.host import HostCpu, cpu_identity, probe_cpu
 from hlo.errors import FusionError
 
 GPU_TARGET_NAMES = ("cuda", "rocm", "vulkan")
@@ -135,10 +135,10 @@ def _target(name: str, triple: str, cpu: str, features: frozenset[str], caches: 
     return Target(name, triple, cpu, features, vector_bytes, registers, *caches)
 
 
-_remembered: list[Cpu] = []
+_remembered: list[HostCpu] = []
 
 
-def remember_host(cache_dir: Path | None, probe: Callable[[], Cpu] = probe_cpu) -> None:
+def remember_host(cache_dir: Path | None, probe: Callable[[], HostCpu] = probe_cpu) -> None:
     """Learn what this machine is through the cache, so that resolving a target need not load LLVM."""
     if not _remembered:
         identity = cpu_identity()

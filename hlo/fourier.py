@@ -12,7 +12,7 @@ LONGEST_DFT = 2048  # complex points: two copies of this many vectors fit a kern
 LARGEST_RADIX = 23  # a butterfly's code grows with the square of its size
 
 
-class Side(NamedTuple):
+class SignalArray(NamedTuple):
     """What a `dft` takes or gives: signals along `axis` of `dims`, whose samples have one or two `parts`."""
 
     dims: tuple[int, ...]
@@ -29,12 +29,12 @@ class Side(NamedTuple):
         return (*self.dims[:-1], self.dims[-1] * 2) if self.interleaved else self.dims
 
 
-def sides_of(dft: Instruction) -> tuple[Side, Side]:
-    def side(dims: tuple[int, ...], axis: int, arrays: int, interleaved: bool) -> Side:
+def sides_of(dft: Instruction) -> tuple[SignalArray, SignalArray]:
+    def side(dims: tuple[int, ...], axis: int, arrays: int, interleaved: bool) -> SignalArray:
         return (
-            Side((*dims[:-1], dims[-1] // 2), axis, 2 * arrays, True)
+            SignalArray((*dims[:-1], dims[-1] // 2), axis, 2 * arrays, True)
             if interleaved
-            else Side(dims, axis, arrays, False)
+            else SignalArray(dims, axis, arrays, False)
         )
 
     return (

@@ -117,11 +117,16 @@ class _Tasks:
         if self.unrolled:
             with team.storing():
                 if self.solves:
-                    solve.unrolled(solve.System(matrices), [first])
+                    solve.unrolled(solve.TriangularSystem(matrices), [first])
                 else:
                     (lu.unrolled if self.op.opcode == "getrf" else cholesky.unrolled)(matrices)
         elif self.solves:
-            _solve(solve.System(matrices), _Shared(team, self.shared, self.dims), first * self.dims[1], self.sides)
+            _solve(
+                solve.TriangularSystem(matrices),
+                _Shared(team, self.shared, self.dims),
+                first * self.dims[1],
+                self.sides,
+            )
         else:
             (_lu if self.op.opcode == "getrf" else _cholesky)(matrices, _Shared(team, self.shared, self.dims))
 
@@ -229,7 +234,7 @@ def _lu(matrices: Matrices, rows: _Shared) -> None:
     rows.once(lambda: matrices.store_info(info))
 
 
-def _solve(system: solve.System, rest: _Shared, first: Expr, sides: int) -> None:
+def _solve(system: solve.TriangularSystem, rest: _Shared, first: Expr, sides: int) -> None:
     kernel = rest.team.kernel
     rest.update(lambda i, c: system.given(i, kernel.indices.clamped(first + c, 0, sides - 1)))
     with kernel.loop(0, system.size - 1) as k:

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from mlir import ir
 
 from emitters.gpu.kernel import GpuKernel
-from emitters.gpu.sort.bitonic import Order, Sorter, Source, Table
+from emitters.gpu.sort.bitonic import ArenaTable, Order, RecordSource, Sorter
 from emitters.gpu.target import GpuTarget, gpu_of
 from emitters.gpu.teams import Team, Teams
 from emitters.heroes.scatter import Axes, sole_scatter, window_origin, window_starts
@@ -118,7 +118,7 @@ def _in_sorted_runs(axes: Axes, live: dict[int, Instruction], gpu: GpuTarget) ->
     batching = [axis for axis in axes.of_indices.values() if axis not in colliding]
     numbered, free = [*batching, *colliding], [a for a in range(rank) if a not in (*batching, *colliding)]
     count, width = (math.prod(axes.sizes(each)) for each in (numbered, free))
-    table, teams, size = Table.of([U64], 1, count), Teams.of(gpu, count * width), op.shape.size
+    table, teams, size = ArenaTable.of([U64], 1, count), Teams.of(gpu, count * width), op.shape.size
 
     def source_of(number: Expr, within: Expr = ZERO) -> Index:
         places = (*delinearize(number, axes.sizes(numbered)), *delinearize(within, axes.sizes(free)))
@@ -168,7 +168,7 @@ def _in_sorted_runs(axes: Axes, live: dict[int, Instruction], gpu: GpuTarget) ->
     reads, writes = axes.accesses(source_of(teams.task // width, teams.task % width), live.values(), teams.is_real)
     core = Primitive("combine the updates of an element in order", emit, (ZERO,), reads, writes, 1, Repeats.COMBINE)
     order = Order((U64,), lambda _, __, a, b: ([a[0].min(b[0])], [a[0].max(b[0])]))
-    sort = Sorter(gpu, order, 1).schedule(Source(count, record, indices), table.sink)
+    sort = Sorter(gpu, order, 1).schedule(RecordSource(count, record, indices), table.sink)
     return allocate(Storage.ARENA, table.arrays, *in_turn(sort, teams.schedule(core)))
 
 

@@ -26,7 +26,7 @@ from indexing.expr import Expr, Index, constant
 _OURS = ("emitters", "fusion", "hlo", "indexing", "contextlib", "importlib")
 
 
-def _foreign(frames: Iterable[tuple[FrameType, int]]) -> Iterator[Source]:
+def _outside_lines(frames: Iterable[tuple[FrameType, int]]) -> Iterator[Source]:
     for frame, line in frames:
         if frame.f_globals.get("__name__", "").partition(".")[0] not in _OURS:
             yield Source.frame(frame.f_code.co_filename, line)
@@ -38,7 +38,9 @@ def blaming(what: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        line = max(_foreign(reversed([*traceback.walk_tb(error.__traceback__)])), key=lambda s: s.rank, default=None)
+        line = max(
+            _outside_lines(reversed([*traceback.walk_tb(error.__traceback__)])), key=lambda s: s.rank, default=None
+        )
         cause = str(error) if isinstance(error, FusionError) else f"{type(error).__name__}: {error}"
         raise FusionError(f"{what}{line.described() if line else ''}: {cause}") from error
 
@@ -48,7 +50,7 @@ class _LocatingBuilder(Builder):
 
     @property
     def location(self) -> ir.Location:  # type: ignore[override]
-        line = next(_foreign(traceback.walk_stack(sys._getframe())), None)
+        line = next(_outside_lines(traceback.walk_stack(sys._getframe())), None)
         return ir.Location.file(line.file, line.line, 0) if line else ir.Location.unknown()
 
     @location.setter

@@ -20,7 +20,7 @@ from fusion.measuring.timing import kernel_timings
 from fusion.options import Options
 from fusion.planning.kernels import SharedKernel
 from fusion.planning.planned import Planned
-from fusion.tuning.search import KernelSearch, Outcome
+from fusion.tuning.search import KernelSearch, TuningOutcome
 from fusion.tuning_records import records_folder, tuning_fields
 from fusion.wording import printable
 from hlo.errors import FusionError
@@ -57,7 +57,7 @@ def main(arguments: argparse.Namespace) -> int:
         shares = _time_shares(planned, options, given, arguments)
 
     bar, draw = _Bar(start, arguments.budget), partial(random_arrays, seed=arguments.seed)
-    outcomes: list[Outcome] = []
+    outcomes: list[TuningOutcome] = []
     try:
         for kernel, share in shares.items():
             left, later = start + arguments.budget - time.monotonic(), sum(list(shares.values())[len(outcomes) :])
@@ -86,7 +86,7 @@ def _time_shares(
     return {kernel: total for kernel, total in ranked if not kernel.inline and total > _LEAST_SHARE * sum(totals)}
 
 
-def _describe(outcome: Outcome) -> str:
+def _describe(outcome: TuningOutcome) -> str:
     choices = ", ".join(f"{name}={value}" for name, value in tuning_fields(outcome.tuning).items())
     line = f"{outcome.kernel}: {outcome.tried} candidates, {outcome.untuned_seconds * 1e6:.1f} us"
     line += f" -> {outcome.seconds * 1e6:.1f} us with {choices}" if choices else ", and none is faster"

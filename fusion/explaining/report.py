@@ -21,7 +21,7 @@ from indexing import IndexingMap, fusion_maps
 Report = dict[str, Any]
 
 
-class Read(NamedTuple):
+class ReadReport(NamedTuple):
     output: Instruction
     input: Instruction
     map: IndexingMap
@@ -86,7 +86,7 @@ def array_names(fusion: Fusion) -> dict[Instruction, str]:
     return names
 
 
-def reads(fusion: Fusion, notes: list[str]) -> Iterator[Read]:
+def reads(fusion: Fusion, notes: list[str]) -> Iterator[ReadReport]:
     """The maps from each output's index to each input's. Why any are missing goes to `notes`."""
     computation = fusion.as_computation()
     for number, output in enumerate(fusion.outputs):
@@ -96,7 +96,7 @@ def reads(fusion: Fusion, notes: list[str]) -> Iterator[Read]:
             notes.append(f"no indexing maps for {output.name}: {error}")
             continue
         for value, parameter in zip(fusion.inputs, computation.parameters, strict=True):
-            yield from (Read(output, value, found) for found in maps.get(parameter, ()))
+            yield from (ReadReport(output, value, found) for found in maps.get(parameter, ()))
 
 
 def _detailed(overview: Report, kernel: SharedKernel) -> Report:

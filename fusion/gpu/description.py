@@ -12,13 +12,13 @@ from fusion.gpu.loops.layout import LoopLaunch
 from fusion.planning.planned import Planned
 from fusion.planning.program import (
     Adopt,
-    Buffer,
     Call,
     Copy,
-    Loop,
+    MemorySpace,
     Operation,
-    Space,
+    ProgramBuffer,
     Switch,
+    While,
 )
 from hlo.ir import Instruction
 
@@ -32,12 +32,12 @@ def describe(planned: Planned, launches: Launches) -> tuple[dict[str, Any], byte
     program, entry, target = launches.program, planned.module.entry, planned.config.target
     constants, buffers, steps = program.pool_bytes(), [], _Steps(launches)
     for place in program.places.values():
-        if isinstance(place.within, Buffer):
+        if isinstance(place.within, ProgramBuffer):
             found = {"buffer": steps.buffers[place.within], "offset": place.position}
-        elif place.within is Space.TABLE:
+        elif place.within is MemorySpace.TABLE:
             found = {"space": _TABLE + place.position, "offset": 0}
         else:
-            found = {"space": _ARENA if place.within is Space.ARENA else _CONSTANTS, "offset": place.position}
+            found = {"space": _ARENA if place.within is MemorySpace.ARENA else _CONSTANTS, "offset": place.position}
         assert found["offset"] % ALIGNMENT == 0
         buffers.append(found)
     description = {
@@ -85,7 +85,7 @@ class _Steps:
                 return {"do": "copy", "target": numbers[target], "source": numbers[source], "bytes": target.bytes}
             case Switch(index, branches):
                 return {"do": "switch", "index": numbers[index], "branches": [*map(self.of, branches)]}
-        assert isinstance(operation, Loop)
+        assert isinstance(operation, While)
         return {
             "do": "loop",
             "condition": self.of(operation.condition),

@@ -7,10 +7,21 @@ from dataclasses import dataclass, replace
 
 from emitters.gpu.target import ALIGNMENT, gpu_of
 from fusion.gpu.loops.layout import Layouts, LoopLaunch, Steps
-from fusion.gpu.loops.teams import Team, choose_teams, executed
+from fusion.gpu.loops.teams import LoopTeam, choose_teams, executed
 from fusion.gpu.outlining import Prototype
 from fusion.planning.planned import Planned
-from fusion.planning.program import ARENA_ALIGNMENT, Buffer, Call, Copy, Loop, Place, Program, Space, Switch, walk
+from fusion.planning.program import (
+    ARENA_ALIGNMENT,
+    Call,
+    Copy,
+    MemorySpace,
+    Place,
+    Program,
+    ProgramBuffer,
+    Switch,
+    While,
+    walk,
+)
 from hlo import ops
 from hlo.dtypes import U8
 from hlo.errors import UnsupportedError
@@ -27,7 +38,7 @@ class Launches:
 
     program: Program
     prototypes: tuple[Prototype, ...]
-    of: Mapping[Call | LoopLaunch, Sequence[tuple[int, Sequence[Buffer]]]]
+    of: Mapping[Call | LoopLaunch, Sequence[tuple[int, Sequence[ProgramBuffer]]]]
     steps: Steps
     loops: Mapping[LoopLaunch, Prototype]
 
@@ -44,10 +55,14 @@ def find_launches(planned: Planned, outlined: Sequence[Prototype]) -> Launches:
     inside = {loop: layouts.of(loop, teams[loop]) for loop in walk(program.operations) if loop in teams}
 
     first = max((buffer.number for buffer in program.places), default=0) + 1
-    area = Buffer(first, max((each.area_bytes for each in inside.values()), default=0), ALIGNMENT)
-    counter, zero = Buffer(first + 1, ALIGNMENT, ALIGNMENT), Buffer(first + 2, ALIGNMENT, ALIGNMENT)
+    area = ProgramBuffer(first, max((each.area_bytes for each in inside.values()), default=0), ALIGNMENT)
+    counter, zero = ProgramBuffer(first + 1, ALIGNMENT, ALIGNMENT), ProgramBuffer(first + 2, ALIGNMENT, ALIGNMENT)
     if area.bytes:
-        places = {area: Place(Space.STACK), counter: Place(area), zero: Place(Space.GLOBAL, len(program.globals))}
+        places = {
+            area: Place(MemorySpace.STACK),
+            counter: Place(area),
+            zero: Place(MemorySpace.GLOBAL, len(program.globals)),
+        }
         constants = *program.globals, ops.constant([0] * ALIGNMENT, U8)["value"]
         program = replace(program, places={**program.places, **places}, globals=constants)
     program = replace(program, operations=_with_launches(program.operations, inside, Copy(counter, zero)))
@@ -58,7 +73,9 @@ def find_launches(planned: Planned, outlined: Sequence[Prototype]) -> Launches:
         buffers, size = [*launch.arguments, *[area] * bool(launch.area_bytes)], launch.workgroup_bytes
         gpu.check(symbol := f"loop{number}", WorkDimensions(launch.groups, launch.threads), size, len(buffers))
         sizes = (launch.groups, 1), launch.threads, size, size
-        loops[launch] = Prototype(symbol, -1, tuple(range(len(buffers))), *sizes, cooperative=launch.team is Team.GRID)
+        loops[launch] = Prototype(
+            symbol, -1, tuple(range(len(buffers))), *sizes, cooperative=launch.team is LoopTeam.GRID
+        )
         found[launch] = [(loops[launch], buffers)]
 
     ordered = [*(each for each in outlined if each in launched), *loops.values()]
@@ -71,32 +88,32 @@ def find_launches(planned: Planned, outlined: Sequence[Prototype]) -> Launches:
     return Launches(_resident(program, private), tuple(prototypes), numbered, steps, loops)
 
 
-def _with_launches(operations: Sequence, inside: Mapping[Loop, LoopLaunch], clear: Copy) -> tuple:
+def _with_launches(operations: Sequence, inside: Mapping[While, LoopLaunch], clear: Copy) -> tuple:
     """`clear` zeroes the counter of a grid's barrier."""
     rewritten: list = []
     for operation in operations:
         if isinstance(operation, Switch):
             branches = tuple(_with_launches(branch, inside, clear) for branch in operation.branches)
             operation = replace(operation, branches=branches)
-        elif isinstance(operation, Loop) and operation in inside:
+        elif isinstance(operation, While) and operation in inside:
             operation = inside[operation]
-            rewritten += [clear] * (operation.team is Team.GRID)
-        elif isinstance(operation, Loop):
+            rewritten += [clear] * (operation.team is LoopTeam.GRID)
+        elif isinstance(operation, While):
             condition, body = (_with_launches(part, inside, clear) for part in (operation.condition, operation.body))
             operation = replace(operation, condition=condition, body=body)
         rewritten.append(operation)
     return tuple(rewritten)
 
 
-def _resident(program: Program, private: set[Buffer]) -> Program:
+def _resident(program: Program, private: set[ProgramBuffer]) -> Program:
     """What a CPU keeps on its stack or in its code joins the arena and the constant pool."""
     arena, pool, places = round_up(program.arena_bytes, ARENA_ALIGNMENT), list(program.pool), dict(program.places)
     for buffer, place in program.places.items():
-        if place.within is Space.STACK:
-            places[buffer] = Place(Space.ARENA, arena)
+        if place.within is MemorySpace.STACK:
+            places[buffer] = Place(MemorySpace.ARENA, arena)
             arena += 0 if buffer in private else round_up(buffer.bytes, ARENA_ALIGNMENT)
-        elif place.within is Space.GLOBAL:
+        elif place.within is MemorySpace.GLOBAL:
             end = round_up(pool[-1][0] + pool[-1][1].array.nbytes, ARENA_ALIGNMENT) if pool else 0
-            places[buffer] = Place(Space.POOL, end)
+            places[buffer] = Place(MemorySpace.POOL, end)
             pool.append((end, program.globals[place.position]))
     return replace(program, places=places, arena_bytes=arena, pool=tuple(pool), globals=())

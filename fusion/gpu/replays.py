@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 
 from emitters.ir.schedule import forks
 from fusion.gpu.loops.layout import LoopLaunch
-from fusion.gpu.loops.teams import Team
-from fusion.planning.program import Adopt, Call, Copy, Loop, Operation, Switch
+from fusion.gpu.loops.teams import LoopTeam
+from fusion.planning.program import Adopt, Call, Copy, Operation, Switch, While
 
 # Estimates. A graph's launch costs the host about as much as two or three of a kernel. A long graph delays its first
 # kernel while it is recorded, and LLVM's time grows faster than a function's size.
@@ -42,7 +42,7 @@ def with_replays(operations: Sequence[Operation]) -> tuple[Operation, ...]:
         if count <= _MOST_LAUNCHES:
             run.append(operation)
             total += count
-        elif isinstance(operation, Loop):
+        elif isinstance(operation, While):
             grouped.append(
                 replace(operation, condition=with_replays(operation.condition), body=with_replays(operation.body))
             )
@@ -60,11 +60,11 @@ def count_launches(operations: Sequence[Operation]) -> float:
     for operation in operations:
         if isinstance(operation, Call):
             total += min(len(forks(operation.plan.schedule)), _MOST_LAUNCHES)  # one call is never split
-        elif isinstance(operation, LoopLaunch) and operation.team is Team.GRID:
+        elif isinstance(operation, LoopLaunch) and operation.team is LoopTeam.GRID:
             return math.inf  # not every kind of graph may hold a cooperative launch
         elif isinstance(operation, Copy | LoopLaunch):
             total += 1
-        elif isinstance(operation, Loop) and operation.trips is not None:
+        elif isinstance(operation, While) and operation.trips is not None:
             total += operation.trips and operation.trips * count_launches(operation.body)
         elif not isinstance(operation, Adopt):
             return math.inf
@@ -73,12 +73,12 @@ def count_launches(operations: Sequence[Operation]) -> float:
 
 def _in_blocks(loop: Operation) -> Iterator[Operation]:
     """A long counted loop as a loop over blocks of trips, and the rest. A block leaves every address as it found it."""
-    if isinstance(loop, Loop) and loop.trips and count_launches([loop]) > _MOST_LAUNCHES:
+    if isinstance(loop, While) and loop.trips and count_launches([loop]) > _MOST_LAUNCHES:
         period = math.lcm(*map(len, loop.cycles))
         size = int(_MOST_LAUNCHES / (count_launches(loop.body) * period)) * period
         if size > 1:
             block = replace(loop, trips=size, restored=frozenset())
-            yield Loop((), loop.predicate, (block,), trips=loop.trips // size)
+            yield While((), loop.predicate, (block,), trips=loop.trips // size)
             yield replace(loop, trips=loop.trips % size)
             return
     yield loop

@@ -19,7 +19,17 @@ from fusion.gpu.replays import Replay, count_launches, with_replays
 from fusion.native.pointers import PointerBuilder, pointer_type
 from fusion.native.sequencer import CountingSequencer
 from fusion.native.system import WORD
-from fusion.planning.program import ARENA_ALIGNMENT, Adopt, Buffer, Call, Copy, Loop, Operation, Space, walk
+from fusion.planning.program import (
+    ARENA_ALIGNMENT,
+    Adopt,
+    Call,
+    Copy,
+    MemorySpace,
+    Operation,
+    ProgramBuffer,
+    While,
+    walk,
+)
 from fusion.runtime.abi import MAIN
 from fusion.runtime.library import ObjectCode
 from fusion.runtime.records import record
@@ -125,14 +135,14 @@ class _DeviceSequencer(CountingSequencer):
         for target, source in ((spare, first), (first, second), (second, spare)):
             self._copy(target, source, size)
 
-    def _read(self, buffer: Buffer, dtype: DType) -> Value:
+    def _read(self, buffer: ProgramBuffer, dtype: DType) -> Value:
         return self._enqueue("read", self._address(buffer), dtype.bytes).to(dtype)
 
     def _replay(self, replay: Replay) -> None:
         """The run becomes a function that finds every address that can change from call to call in its key."""
         shared, builder = self.shared, self.builder
         bases = dict.fromkeys(self._base(buffer)[0] for buffer in self._buffers(replay.operations))
-        keyed = [base for base in bases if base in self.addresses or self.places[base].within is Space.TABLE]
+        keyed = [base for base in bases if base in self.addresses or self.places[base].within is MemorySpace.TABLE]
         number = len(shared.keys)
         shared.keys.append(1 + len(keyed))
         part = shared.define(f"{MAIN}.{number}")
@@ -145,13 +155,13 @@ class _DeviceSequencer(CountingSequencer):
         )
         self._enqueue("replay", number, builder.function_address(part.builder), key)
 
-    def _buffers(self, operations: Sequence[Operation]) -> list[Buffer]:
-        found: list[Buffer] = []
+    def _buffers(self, operations: Sequence[Operation]) -> list[ProgramBuffer]:
+        found: list[ProgramBuffer] = []
         for operation in walk(operations):
             if isinstance(operation, Call | LoopLaunch):
                 found += (buffer for _, buffers in self.shared.launches[operation] for buffer in buffers)
             elif isinstance(operation, Copy | Adopt):
                 found += operation.target, operation.source
-            elif isinstance(operation, Loop):
+            elif isinstance(operation, While):
                 found += (buffer for cycle in operation.cycles for buffer in cycle)
         return found

@@ -18,7 +18,7 @@ from fusion.jax_backend.lifting import with_parameters_for
 from fusion.jax_backend.parts import Part, new_key
 from fusion.jax_backend.placement import Leftover, Placement, kind_of
 from fusion.jax_backend.private import Request
-from fusion.jax_backend.programs import Program
+from fusion.jax_backend.programs import CompiledSegment
 from fusion.jax_backend.regions import Segment, Splitter
 from fusion.jax_backend.stablehlo import (
     attributes_of,
@@ -45,7 +45,7 @@ class Outcome:
     """It is `reusable` if it follows from the module alone, and not from what else this process has registered."""
 
     executable: Any
-    programs: list[Program]
+    programs: list[CompiledSegment]
     leftovers: list[Leftover]
     reusable: bool = False
     log: str = ""
@@ -141,7 +141,9 @@ def _is_short(module: Any, parts: Sequence[Part], options: Options) -> bool:
     return long_calls.are_short(parts, options.config().target)
 
 
-def _compile_both(request: Request, module: Any, parts: Sequence[Part], options: Options) -> tuple[Any, list[Program]]:
+def _compile_both(
+    request: Request, module: Any, parts: Sequence[Part], options: Options
+) -> tuple[Any, list[CompiledSegment]]:
     """XLA needs only the keys, and takes several milliseconds for the least of modules, so it works alongside."""
     if not sharding.has_peers(module) and not _is_short(module, parts, options):  # with peers no call is inline
         long_calls.add_flops_to_count(functions(module)["main"], parts[0].key)

@@ -14,7 +14,7 @@ from fusion.fingerprint import digest_of
 from fusion.jax_backend.bridge import bridge
 from fusion.jax_backend.captured import UNKNOWN, Captured, find_captured
 from fusion.jax_backend.private import Request
-from fusion.jax_backend.programs import Program, key_in_config, random_key
+from fusion.jax_backend.programs import CompiledSegment, key_in_config, random_key
 from fusion.jax_backend.starting import probe_and_import, start_compiler
 from fusion.options import Options
 from fusion.runtime.background import collector_paused, quick_switches
@@ -28,7 +28,7 @@ class Entry:
     """XLA's serialised executable for the rewritten module, the programs that it calls, and what the log says."""
 
     executable: bytes
-    programs: tuple[Program, ...]
+    programs: tuple[CompiledSegment, ...]
     log: str
 
 
@@ -72,7 +72,7 @@ def _check_target(options: Options, on_cuda: bool) -> None:
         check_runnable(target)
 
 
-def _entry(request: Request, executable: Any, programs: list[Program], log: str) -> Entry | None:
+def _entry(request: Request, executable: Any, programs: list[CompiledSegment], log: str) -> Entry | None:
     try:
         data = request.client.serialize_executable(executable)
     except jax.errors.JaxRuntimeError:

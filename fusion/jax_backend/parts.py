@@ -12,7 +12,7 @@ import numpy as np
 
 from fusion.compiler import compile_module
 from fusion.jax_backend.packing import with_packed_boundary
-from fusion.jax_backend.programs import KEYS, Program, random_key
+from fusion.jax_backend.programs import KEYS, CompiledSegment, random_key
 from fusion.options import Options
 from fusion.targets import resolve_target
 from hlo.frozen import frozen
@@ -31,14 +31,14 @@ class Part:
     captured: tuple[np.ndarray, ...] = ()
     is_cached: bool = False
 
-    def compile(self, options: Options) -> Program:
+    def compile(self, options: Options) -> CompiledSegment:
         module, donated = with_packed_boundary(self.module), self.donated
         artifact = compile_module(module, options, foreign=True, donated=donated, cache=not self.is_cached).artifact
         calls = tuple(dict(site["config"])["site"] for site in artifact.foreign_sites)
         target = resolve_target(options.target, options.arch)
         options = replace(options, emitters=())  # a program may be pickled, and needs none of their code
         artifact = replace(artifact, foreign_sites=())
-        return Program(self.key, artifact, options, target, frozenset(donated), calls, self.captured)
+        return CompiledSegment(self.key, artifact, options, target, frozenset(donated), calls, self.captured)
 
 
 def new_key(module: Module, shared: bool) -> int:

@@ -39,7 +39,7 @@ _KEY_IN_HLO = re.compile(rf'custom_call_target="({TARGET}\w*)".*?program = (\d+)
 
 
 @frozen
-class Program:
+class CompiledSegment:
     """Plain data. `key` is what a custom call knows it by, and `donated` has the results that reuse an argument.
 
     `captured` holds the values of the last parameters, which XLA does not pass.
@@ -146,13 +146,13 @@ def _load_saved(version: int, data: bytes, pickled: bytes) -> bytes:
 @frozen
 class _Serialised:
     data: bytes
-    programs: tuple[Program, ...]
+    programs: tuple[CompiledSegment, ...]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _load_saved, (SAVED_FORMAT, self.data, pickle.dumps(self.programs))
 
 
-def programs_of(executable: Any) -> tuple[Program, ...]:
+def programs_of(executable: Any) -> tuple[CompiledSegment, ...]:
     """The compiled segments that an XLA executable calls."""
     calls = [call for module in executable.hlo_modules() for call in _KEY_IN_HLO.findall(module.to_string())]
     owners = bridge_of(calls[0][0]).owners(sorted({int(key) for _, key in calls})) if calls else ()

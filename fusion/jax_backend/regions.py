@@ -11,7 +11,7 @@ from jaxlib.mlir import ir
 
 from fusion.jax_backend import stablehlo
 from fusion.jax_backend.stablehlo import body_of, is_token, nested_ops, ops_of, terminator, tokens_last
-from fusion.jax_backend.stages import CONSTANTS, Node, arrange, needs
+from fusion.jax_backend.stages import CONSTANTS, OrderedOp, arrange, needs
 from hlo.frozen import frozen
 
 MANUAL = "sdy.manual_computation"
@@ -54,7 +54,8 @@ class Splitter:
     def split(self, block: Any, reuse: Reuse) -> None:
         """Leave in `block` only the ops that stay, and custom calls between them."""
         nodes = [
-            Node(op, op.name in CONSTANTS or _touches_tuple(op) or self.holds_staying_op(op)) for op in ops_of(block)
+            OrderedOp(op, op.name in CONSTANTS or _touches_tuple(op) or self.holds_staying_op(op))
+            for op in ops_of(block)
         ]
         for node in nodes:
             if node.stays:

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from fusion.jax_backend.placement import Leftover
-from fusion.jax_backend.programs import Program
+from fusion.jax_backend.programs import CompiledSegment
 from fusion.options import Options
 from fusion.wording import counted
 from hlo.errors import UnsupportedError
@@ -27,7 +27,7 @@ def fallbacks(leftovers: Sequence[Leftover], options: Options) -> None:
         warnings.warn(f"hlo-fusion runs {name} on XLA: {leftover.reason}", FallbackWarning, stacklevel=1)
 
 
-def summary(programs: Sequence[Program], leftovers: Sequence[Leftover]) -> str:
+def summary(programs: Sequence[CompiledSegment], leftovers: Sequence[Leftover]) -> str:
     """For the log, after the compiler's own lines, which list the kernels."""
     kernels = sum(len(program.artifact.kernels) for program in programs)
     lines = [f"{counted(kernels, 'kernel')} in {counted(len(programs), 'native call')}"]

@@ -16,7 +16,7 @@ _REPEATED = (*CONSTANTS, "stablehlo.iota", "stablehlo.broadcast_in_dim")
 
 
 @dataclass(eq=False)
-class Node:
+class OrderedOp:
     """An op with its position in the block, to serve as a key: an op's own hash changes with its operands."""
 
     op: Any
@@ -34,7 +34,7 @@ def needs(op: Any) -> list[Any]:
     return list(dict.fromkeys(value for nested in inner for value in nested.operands if value not in own))
 
 
-def arrange(nodes: Sequence[Node]) -> list[Node]:
+def arrange(nodes: Sequence[OrderedOp]) -> list[OrderedOp]:
     """Give each node of a block its stage. Cheap ops are copied and dead ones erased, so the list is a new one."""
     _assign_stages(nodes)
     live = []
@@ -50,11 +50,11 @@ def _bytes(values: Iterable[Any]) -> int:
     return sum(shape.bytes for value in values if (shape := shape_of(value.type)))
 
 
-def _assign_stages(nodes: Sequence[Node]) -> None:
+def _assign_stages(nodes: Sequence[OrderedOp]) -> None:
     """As few stages as the dependences allow, so that independent collectives share one."""
     makers = {result: node for node in nodes for result in node.op.results if node.op.name not in CONSTANTS}
     inputs = {node: [value for value in needs(node.op) if value in makers] for node in nodes}
-    users: dict[Node, list[Node]] = {node: [] for node in nodes}
+    users: dict[OrderedOp, list[OrderedOp]] = {node: [] for node in nodes}
     for node in nodes:
         for maker in map(makers.__getitem__, inputs[node]):
             node.stage = max(node.stage, maker.stage + (maker.stays and not node.stays))
@@ -68,12 +68,12 @@ def _assign_stages(nodes: Sequence[Node]) -> None:
                 node.stage = min([last, *(user.stage for user in users[node])])
 
 
-def _repeat_cheap_ops(nodes: Sequence[Node]) -> list[Node]:
+def _repeat_cheap_ops(nodes: Sequence[OrderedOp]) -> list[OrderedOp]:
     """Give each stage its own copy of the constants, iotas and broadcasts that it reads, even from outer blocks."""
     at_hand = {(result, node.stage): result for node in nodes if not node.stays for result in node.op.results}
     extended = []
 
-    def local(value: Any, user: Node) -> Any:
+    def local(value: Any, user: OrderedOp) -> Any:
         chain = []
         while (value, user.stage) not in at_hand and isinstance(value, ir.OpResult) and value.owner.name in _REPEATED:
             chain.append(value.owner.operation)
@@ -86,7 +86,7 @@ def _repeat_cheap_ops(nodes: Sequence[Node]) -> list[Node]:
             if len(copy.operands):
                 copy.operands[0] = value
             value = at_hand[source.result, user.stage] = copy.result
-            extended.append(Node(copy, False, user.stage))
+            extended.append(OrderedOp(copy, False, user.stage))
         return value
 
     for node in nodes:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import cache
 from importlib import import_module
 
-from fusion.host import Cpu, open_libraries, probe_cpu
+from fusion.host import HostCpu, open_libraries, probe_cpu
 from fusion.jax_backend.bridge import bridge
 from fusion.runtime.background import collector_paused, in_background
 
@@ -23,7 +23,7 @@ def _open_libraries() -> None:
         opened.result()
 
 
-def probe_and_import() -> Cpu:
+def probe_and_import() -> HostCpu:
     """A cache that does not know this machine has no code for it either."""
     _open_libraries()
     return probe_cpu()

@@ -22,7 +22,18 @@ from fusion.native.sequencer import Sequencer
 from fusion.native.tasks import run_trips
 from fusion.native.timers import RECORD, emit_timers
 from fusion.planning.kernels import SharedKernel
-from fusion.planning.program import Buffer, Call, Foreign, Loop, Operation, Parallel, Program, Space, buffers_of, walk
+from fusion.planning.program import (
+    Call,
+    Foreign,
+    MemorySpace,
+    Operation,
+    Parallel,
+    Program,
+    ProgramBuffer,
+    While,
+    buffers_of,
+    walk,
+)
 from fusion.planning.steps import Trips
 from fusion.planning.waves import Wave, in_waves
 from fusion.runtime.abi import MAIN
@@ -67,7 +78,7 @@ class _Driver:
         for kernel in self.kernels:
             declare_function(module, kernel.symbol, len(kernel.alignments))
         for buffer, place in program.places.items():
-            if place.within is Space.GLOBAL:
+            if place.within is MemorySpace.GLOBAL:
                 data = program.globals[place.position].array.tobytes() or b"\0"
                 define_global(module, f"constant_{place.position}", data, program.alignments[buffer], constant=True)
         if self.profile:
@@ -95,9 +106,9 @@ class _Function(Sequencer):
     def emit_main(self) -> None:
         builder, program = self.builder, self.driver.program
         private = {
-            b for o in walk(program.operations) if isinstance(o, Loop) and o.parallel for b in o.parallel.private
+            b for o in walk(program.operations) if isinstance(o, While) and o.parallel for b in o.parallel.private
         }
-        self._allocate(b for b, place in self.places.items() if place.within is Space.STACK and b not in private)
+        self._allocate(b for b, place in self.places.items() if place.within is MemorySpace.STACK and b not in private)
         sites = [site for site in walk(program.operations) if isinstance(site, Foreign)]
         self.foreign_table = builder.alloca(8 * max((len(s.operands + s.results) for s in sites), default=0), 8)
         self.status = builder.alloca(4, 4)
@@ -105,7 +116,7 @@ class _Function(Sequencer):
         self._sequence(list(in_waves(program, self.driver.kernels, self.driver.config)))
         builder.finish(builder.load(self.status, S32).raw)
 
-    def _allocate(self, buffers: Iterable[Buffer]) -> None:
+    def _allocate(self, buffers: Iterable[ProgramBuffer]) -> None:
         for buffer in buffers:
             self.addresses[buffer] = self.builder.alloca(buffer.bytes, self.driver.program.alignments[buffer])
 
@@ -151,7 +162,7 @@ class _Function(Sequencer):
             self._side_by_side(operation)
         elif isinstance(operation, Foreign):
             self._foreign(operation)
-        elif isinstance(operation, Loop) and operation.parallel:
+        elif isinstance(operation, While) and operation.parallel:
             self._in_parallel(operation.body, operation.parallel)
         else:
             super()._operation(operation)
@@ -214,7 +225,7 @@ class _Function(Sequencer):
     def _exchange(self, first: ir.Value, second: ir.Value, size: int) -> None:
         self.builder.call(self.driver.copy_kernel(size, exchange=True), [first, second])
 
-    def _read(self, buffer: Buffer, dtype: DType) -> Value:
+    def _read(self, buffer: ProgramBuffer, dtype: DType) -> Value:
         return self.builder.load(self._address(buffer), dtype)
 
     def _foreign(self, site: Foreign) -> None:
@@ -226,7 +237,7 @@ class _Function(Sequencer):
         with self._timed(site):
             builder.store(self.status, builder.call(call_host, arguments, [builder.type(S32)]).result)
 
-    def _condition(self, loop: Loop) -> Value:
+    def _condition(self, loop: While) -> Value:
         builder, evaluate = self.builder, super()._condition
         if not self._may_fail(loop):
             return evaluate(loop)

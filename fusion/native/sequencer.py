@@ -9,7 +9,7 @@ from mlir import ir
 
 from emitters.values.builder.value import Value
 from fusion.native.pointers import PointerBuilder, pointer_type
-from fusion.planning.program import Adopt, Buffer, Call, Copy, Loop, Operation, Program, Space, Switch
+from fusion.planning.program import Adopt, Call, Copy, MemorySpace, Operation, Program, ProgramBuffer, Switch, While
 from hlo.dtypes import PRED, S32, S64, DType
 
 
@@ -21,7 +21,7 @@ class Sequencer(ABC):
 
     def __init__(self, builder: PointerBuilder, program: Program) -> None:
         self.builder, self.places = builder, program.places
-        self.addresses: dict[Buffer, ir.Value] = {}  # of the buffers on the stack and those that rotate
+        self.addresses: dict[ProgramBuffer, ir.Value] = {}  # of the buffers on the stack and those that rotate
 
     @abstractmethod
     def _sequence(self, operations: Sequence[Operation]) -> None: ...
@@ -40,27 +40,27 @@ class Sequencer(ABC):
     def _exchange(self, first: ir.Value, second: ir.Value, size: int) -> None: ...
 
     @abstractmethod
-    def _read(self, buffer: Buffer, dtype: DType) -> Value: ...
+    def _read(self, buffer: ProgramBuffer, dtype: DType) -> Value: ...
 
-    def _base(self, buffer: Buffer) -> tuple[Buffer, int]:
+    def _base(self, buffer: ProgramBuffer) -> tuple[ProgramBuffer, int]:
         """The buffer with an address of its own that `buffer` lies in, and how far into it."""
         offset = 0
-        while buffer not in self.addresses and isinstance(host := self.places[buffer].within, Buffer):
+        while buffer not in self.addresses and isinstance(host := self.places[buffer].within, ProgramBuffer):
             buffer, offset = host, offset + self.places[buffer].position
         return buffer, offset
 
-    def _address(self, buffer: Buffer) -> ir.Value:
+    def _address(self, buffer: ProgramBuffer) -> ir.Value:
         builder = self.builder
         table, arena, pool = builder.arguments[:3]
         base, offset = self._base(buffer)
         place = self.places[base]
         if base in self.addresses:
             return builder.offset(self.addresses[base], offset)
-        if place.within is Space.TABLE:
+        if place.within is MemorySpace.TABLE:
             return builder.offset(builder.load_entry(table, place.position), offset)
-        if place.within is Space.GLOBAL:
+        if place.within is MemorySpace.GLOBAL:
             return builder.address_of(f"constant_{place.position}")
-        return builder.offset(arena if place.within is Space.ARENA else pool, place.position + offset)
+        return builder.offset(arena if place.within is MemorySpace.ARENA else pool, place.position + offset)
 
     def _operation(self, operation: Operation) -> None:
         match operation:
@@ -72,7 +72,7 @@ class Sequencer(ABC):
                 to, origin = self._address(target), self._address(source)
                 with self.builder.when(~self.builder.same(to, origin)):
                     self._adopt(to, origin, target.bytes)
-            case Loop():
+            case While():
                 self._loop(operation)
             case Switch(index, branches):
                 self._switch(self._read(index, S32), 0, branches)
@@ -92,7 +92,7 @@ class Sequencer(ABC):
                 self._switch(index, start, part)
                 builder.op("scf.yield")
 
-    def _loop(self, loop: Loop) -> None:
+    def _loop(self, loop: While) -> None:
         builder, outer = self.builder, self.addresses
         rotating = [buffer for cycle in loop.cycles for buffer in cycle]
         homes = {buffer: self._address(buffer) for buffer in rotating}
@@ -111,7 +111,7 @@ class Sequencer(ABC):
         for cycle in loop.cycles:
             self._restore([(homes[b], final[b]) for b in cycle if b in loop.restored], cycle[0].bytes)
 
-    def _condition(self, loop: Loop) -> Value:
+    def _condition(self, loop: While) -> Value:
         self._sequence(loop.condition)
         return self._read(loop.predicate, PRED)
 
@@ -137,15 +137,15 @@ class CountingSequencer(Sequencer):
 
     def __init__(self, builder: PointerBuilder, program: Program) -> None:
         super().__init__(builder, program)
-        self.trips_left: dict[Loop, ir.Value] = {}
+        self.trips_left: dict[While, ir.Value] = {}
 
-    def _loop(self, loop: Loop) -> None:
+    def _loop(self, loop: While) -> None:
         if loop.trips is not None:
             self.trips_left[loop] = self.builder.alloca(S64.bytes, S64.bytes)
             self.builder.store(self.trips_left[loop], self.builder.constant(loop.trips, S64).raw)
         super()._loop(loop)
 
-    def _condition(self, loop: Loop) -> Value:
+    def _condition(self, loop: While) -> Value:
         if loop.trips is None:
             return super()._condition(loop)
         left = self.builder.load(self.trips_left[loop], S64)

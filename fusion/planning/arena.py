@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fusion.planning.program import ARENA_ALIGNMENT, Buffer, Place, Space
+from fusion.planning.program import ARENA_ALIGNMENT, MemorySpace, Place, ProgramBuffer
 
 # A load stalls behind a recent store with the same low 12 address bits, so an output that runs just ahead of its input
 # modulo 4096 is slow. Streams on this grid are in step or well apart. Both figures are estimates.
@@ -17,15 +17,15 @@ _STREAM_GRID = 1024
 _UNBOUNDED = 1 << 62
 
 
-class Span(NamedTuple):
+class Lifetime(NamedTuple):
     """The live range of a buffer, with both ends included."""
 
-    buffer: Buffer
+    buffer: ProgramBuffer
     start: int
     end: int
 
 
-def pack(lifetimes: Sequence[Span], holes: Sequence[Span]) -> tuple[dict[Buffer, Place], int]:
+def pack(lifetimes: Sequence[Lifetime], holes: Sequence[Lifetime]) -> tuple[dict[ProgramBuffer, Place], int]:
     """A place for each of `lifetimes`, and the arena's size. `holes` are the times when buffers hold nothing.
 
     The largest go first, as in XLA. A buffer shares the space of the one nearest in time, which keeps it in the cache,
@@ -42,7 +42,7 @@ def pack(lifetimes: Sequence[Span], holes: Sequence[Span]) -> tuple[dict[Buffer,
 class _Packing:
     """One address range to pack into: the idle stretches of other buffers, followed by the arena."""
 
-    def __init__(self, spans: Sequence[Span], holes: Sequence[Span], prefer_warm: bool) -> None:
+    def __init__(self, spans: Sequence[Lifetime], holes: Sequence[Lifetime], prefer_warm: bool) -> None:
         self.spans, self._holes = spans, holes
         sizes = np.array([hole.buffer.bytes for hole in holes], np.int64)
         self._bases = np.concatenate([[0], np.cumsum((sizes // _STREAM_GRID + 1) * _STREAM_GRID)])
@@ -62,10 +62,10 @@ class _Packing:
 
     def place(self, number: int) -> Place:
         hole = int(self._bases.searchsorted(self._lows[number], "right")) - 1
-        within = self._holes[hole].buffer if hole < len(self._holes) else Space.ARENA
+        within = self._holes[hole].buffer if hole < len(self._holes) else MemorySpace.ARENA
         return Place(within, int(self._lows[number] - self._bases[hole]))
 
-    def _choose(self, placed: int, span: Span, prefer_warm: bool) -> int:
+    def _choose(self, placed: int, span: Lifetime, prefer_warm: bool) -> int:
         size = span.buffer.bytes
         time_apart = np.maximum(span.start - self._ends[:placed], self._starts[:placed] - span.end)
         rivals = np.flatnonzero(time_apart <= 0)
@@ -78,7 +78,7 @@ class _Packing:
         room = highs - lows
         return int(lows[np.where(room >= size, room, _UNBOUNDED + 1).argmin()])
 
-    def _gaps(self, span: Span, rivals: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def _gaps(self, span: Lifetime, rivals: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The free ranges during `span`. Some are empty or negative, and the last has no end."""
         usable = (self._hole_starts <= span.start) & (span.end <= self._hole_ends)
         usable &= self._hole_elements >= span.buffer.element_bytes

@@ -9,7 +9,7 @@ import math
 from collections.abc import Mapping
 
 from fusion.planning.masks import find_skipping
-from fusion.planning.scores import Product, Scores, softmax_scores
+from fusion.planning.scores import ScoreProduct, Scores, softmax_scores
 from hlo import ops
 from hlo.ir import Computation, Instruction, copied, post_order
 from hlo.passes.rewrite import substituted
@@ -71,7 +71,7 @@ def _is_forward(sink: Instruction, scores: Scores) -> bool:
     return scores.key in along
 
 
-def _as_sink(result: Instruction, product: Product, sink: Instruction) -> Instruction:
+def _as_sink(result: Instruction, product: ScoreProduct, sink: Instruction) -> Instruction:
     if product.summed:
         zero, add = ops.constant(0, result.dtype), ops.reducer("add", result.dtype)
         (result,) = ops.reduce([result], [zero], product.summed, add)

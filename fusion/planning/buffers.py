@@ -14,10 +14,22 @@ from dataclasses import replace
 from emitters.ir.plan import KernelPlan
 from fusion.planning.liveness import Handover, Liveness, operands_of, results_of
 from fusion.planning.loops import close_body
-from fusion.planning.program import Adopt, Buffer, Call, Copy, Foreign, Loop, Operation, Parallel, Program, Switch, walk
+from fusion.planning.program import (
+    Adopt,
+    Call,
+    Copy,
+    Foreign,
+    Operation,
+    Parallel,
+    Program,
+    ProgramBuffer,
+    Switch,
+    While,
+    walk,
+)
 from fusion.planning.scope import Scope
 from fusion.planning.steps import Block, Control, Launch, View
-from fusion.planning.storage import Storage, is_small
+from fusion.planning.storage import Ledger, is_small
 from hlo.errors import FusionError
 from hlo.passes.simplify.induction import constant_trips
 
@@ -32,7 +44,7 @@ _INLINE_KERNELS = 512
 
 def assign_buffers(block: Block, donated: Mapping[int, int] | None = None) -> Program:
     """`donated` maps the number of a result to that of the parameter whose buffer it is."""
-    storage, computation, donated = Storage(), block.computation, donated or {}
+    storage, computation, donated = Ledger(), block.computation, donated or {}
     values = (*computation.parameters, *computation.roots)
     table = [storage.external(value.shape, position) for position, value in enumerate(values)]
     parameters, results = table[: len(computation.parameters)], table[len(computation.parameters) :]
@@ -47,7 +59,9 @@ def assign_buffers(block: Block, donated: Mapping[int, int] | None = None) -> Pr
     return storage.finish([*adoptions, *scope.operations])
 
 
-def _check_donation(donated: Mapping[int, int], parameters: Sequence[Buffer], results: Sequence[Buffer]) -> None:
+def _check_donation(
+    donated: Mapping[int, int], parameters: Sequence[ProgramBuffer], results: Sequence[ProgramBuffer]
+) -> None:
     if len(set(donated.values())) < len(donated):
         raise FusionError("a parameter is donated to two results")
     for result, parameter in donated.items():
@@ -79,7 +93,9 @@ def _assign(scope: Scope) -> Scope:
     return scope
 
 
-def _match(scope: Scope, step: Launch | Control, operands: Sequence[Buffer], free: set[Buffer]) -> dict[int, int]:
+def _match(
+    scope: Scope, step: Launch | Control, operands: Sequence[ProgramBuffer], free: set[ProgramBuffer]
+) -> dict[int, int]:
     """For some results, the operand whose buffer they take. Each of the `free` buffers is given out once."""
     results = results_of(step)
     ranked: list[tuple[int, Handover]] = []
@@ -97,7 +113,7 @@ def _match(scope: Scope, step: Launch | Control, operands: Sequence[Buffer], fre
     return taken
 
 
-def _launch(scope: Scope, step: Launch, operands: list[Buffer]) -> None:
+def _launch(scope: Scope, step: Launch, operands: list[ProgramBuffer]) -> None:
     plan, outputs = step.plan, step.plan.fusion.outputs
     if not any(output.shape.bytes for output in outputs):
         for output in outputs:
@@ -148,12 +164,12 @@ def _count_kernels(block: Block) -> int:
     return count
 
 
-def _while(scope: Scope, step: Control, operands: list[Buffer]) -> None:
+def _while(scope: Scope, step: Control, operands: list[ProgramBuffer]) -> None:
     registers = sum(map(_count_kernels, step.blocks)) <= _INLINE_KERNELS
     scope.operations.append(_loop(scope, step, _carries(scope, step, operands, registers), registers))
 
 
-def _parallel(scope: Scope, step: Control, operands: list[Buffer]) -> None:
+def _parallel(scope: Scope, step: Control, operands: list[ProgramBuffer]) -> None:
     """The trips run in order after all, unless they only update the other carries in place and their buffers fit."""
     storage = scope.storage
     _, *shared = _carries(scope, step, operands, False, skip_first=True)
@@ -170,7 +186,7 @@ def _parallel(scope: Scope, step: Control, operands: list[Buffer]) -> None:
     scope.operations.append(loop)
 
 
-def _only_updates(operation: Operation, arrays: set[Buffer]) -> bool:
+def _only_updates(operation: Operation, arrays: set[ProgramBuffer]) -> bool:
     """Whether an operation touches `arrays` at most by writing a window of them."""
     match operation:
         case Call(plan, arguments):
@@ -178,18 +194,18 @@ def _only_updates(operation: Operation, arrays: set[Buffer]) -> bool:
             return all(n in in_place for n, buffer in enumerate(arguments) if buffer in arrays)
         case Copy(target, source):
             return arrays.isdisjoint((target, source))
-        case Loop(cycles=cycles):
+        case While(cycles=cycles):
             return all(map(arrays.isdisjoint, cycles))
     return isinstance(operation, Switch)
 
 
 def _carries(
-    scope: Scope, step: Control, operands: list[Buffer], registers: bool, skip_first: bool = False
-) -> list[Buffer]:
+    scope: Scope, step: Control, operands: list[ProgramBuffer], registers: bool, skip_first: bool = False
+) -> list[ProgramBuffer]:
     """A buffer for each carry, which the loop may overwrite if the carry changes."""
     storage, invariants = scope.storage, scope.liveness.unchanged(step)
     taken = {operands[number] for number in invariants}
-    carries: list[Buffer] = []
+    carries: list[ProgramBuffer] = []
     for number, buffer in enumerate(operands):
         # A small value moves to the stack, where LLVM can tell that nothing else writes to it.
         moves = registers and is_small(buffer) and not storage.in_registers(buffer)
@@ -201,7 +217,7 @@ def _carries(
     return carries
 
 
-def _loop(scope: Scope, step: Control, carries: list[Buffer], registers: bool) -> Loop:
+def _loop(scope: Scope, step: Control, carries: list[ProgramBuffer], registers: bool) -> While:
     storage, invariants = scope.storage, scope.liveness.unchanged(step)
     homes = {number: buffer for number, buffer in enumerate(carries) if number not in invariants}
     storage.use(carries)
@@ -222,10 +238,10 @@ def _loop(scope: Scope, step: Control, carries: list[Buffer], registers: bool) -
     restored = frozenset(home for number, home in homes.items() if step.results[number] is not None) & set(rotating)
     trips = constant_trips(step.instruction)
     parts = tuple(condition.operations), predicate, tuple(body.operations)
-    return Loop(*parts, cycles, restored, trips, instruction=step.instruction)
+    return While(*parts, cycles, restored, trips, instruction=step.instruction)
 
 
-def _case(scope: Scope, step: Control, operands: list[Buffer]) -> None:
+def _case(scope: Scope, step: Control, operands: list[ProgramBuffer]) -> None:
     storage, unchanged = scope.storage, scope.liveness.unchanged(step)
     index, *arguments = operands
     owned = [buffer for buffer in arguments if scope.may_overwrite(buffer)]
@@ -247,7 +263,7 @@ def _case(scope: Scope, step: Control, operands: list[Buffer]) -> None:
     scope.operations.append(Switch(index, tuple(branches)))
 
 
-def _foreign(scope: Scope, step: Control, operands: list[Buffer]) -> None:
+def _foreign(scope: Scope, step: Control, operands: list[ProgramBuffer]) -> None:
     storage = scope.storage
     results = [scope.new(shape) for shape in step.instruction.shapes]
     for value, buffer in zip(step.results, results, strict=True):

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from emitters.ir.plan import KernelPlan
 from fusion.planning.kernels import SharedKernel
-from fusion.planning.program import Call, Loop, Operation, Program, Switch
+from fusion.planning.program import Call, Operation, Program, Switch, While
 from fusion.runtime.artifact import Work
 from hlo.dtypes import F32, F64, DType
 from hlo.fourier import sides_of
@@ -73,7 +73,7 @@ def program_work(program: Program, kernels: Sequence[SharedKernel]) -> Work:
         for each in operations:
             if isinstance(each, Call) and (cost := costs.get(each)):
                 parts.append(Work(runs * cost.flops, runs * cost.transcendentals, runs * cost.bytes))
-            elif isinstance(each, Loop):
+            elif isinstance(each, While):
                 parts.append(of(each.condition + each.body, runs * (1 if each.trips is None else each.trips)))
             elif isinstance(each, Switch):
                 parts.append(max(of(branch, runs) for branch in each.branches))

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from fusion.planning.program import Buffer
+from fusion.planning.program import ProgramBuffer
 from fusion.planning.scope import Scope
 from fusion.planning.storage import is_small
 
 
-def close_body(body: Scope) -> tuple[tuple[Buffer, ...], ...]:
+def close_body(body: Scope) -> tuple[tuple[ProgramBuffer, ...], ...]:
     """Deliver the carries, and return the cycles in which addresses rotate.
 
     A large carry that ends up in another carry's buffer stays there, and the two trade addresses. One that has to be
@@ -23,7 +23,7 @@ def close_body(body: Scope) -> tuple[tuple[Buffer, ...], ...]:
     # Each key takes the address of its value.
     takes = {homes[n]: new for n, new in large.items() if new is not homes[n] and not body.merge(new, homes[n])}
     filled = set(takes.values())
-    vacated: dict[int, list[Buffer]] = {}
+    vacated: dict[int, list[ProgramBuffer]] = {}
     for home in takes:
         if home not in filled:
             vacated.setdefault(home.bytes, []).append(home)
@@ -43,7 +43,7 @@ def close_body(body: Scope) -> tuple[tuple[Buffer, ...], ...]:
     return _cycles(takes)
 
 
-def _exclusive(body: Scope, roots: dict[int, Buffer]) -> dict[int, Buffer]:
+def _exclusive(body: Scope, roots: dict[int, ProgramBuffer]) -> dict[int, ProgramBuffer]:
     """Each root in a writable buffer of its own, which takes a copy of a constant, an invariant or a repeated root."""
     homes = set(body.targets.values())
     result = {number: buffer for number, buffer in roots.items() if buffer is body.targets[number]}
@@ -56,7 +56,7 @@ def _exclusive(body: Scope, roots: dict[int, Buffer]) -> dict[int, Buffer]:
     return result
 
 
-def _cycles(takes: dict[Buffer, Buffer]) -> tuple[tuple[Buffer, ...], ...]:
+def _cycles(takes: dict[ProgramBuffer, ProgramBuffer]) -> tuple[tuple[ProgramBuffer, ...], ...]:
     cycles = []
     while takes:
         cycle = [next(iter(takes))]

@@ -16,7 +16,7 @@ ARENA_ALIGNMENT = 64
 
 
 @frozen(eq=False)
-class Buffer:
+class ProgramBuffer:
     """Bytes that hold a value, and then each value that overwrites it in place."""
 
     number: int
@@ -27,7 +27,7 @@ class Buffer:
         return f"b{self.number}"
 
 
-class Space(Enum):
+class MemorySpace(Enum):
     """What the position of a `Place` counts."""
 
     TABLE = "table"  # an entry of the caller's pointers: the parameters, then the results
@@ -41,13 +41,13 @@ class Space(Enum):
 class Place:
     """Where a buffer lies: in a space, or `position` bytes into another buffer that has no use for them meanwhile."""
 
-    within: Space | Buffer
+    within: MemorySpace | ProgramBuffer
     position: int = 0
 
     def __str__(self) -> str:
-        if isinstance(self.within, Buffer):
+        if isinstance(self.within, ProgramBuffer):
             return f"{self.within}+{self.position}"
-        return "stack" if self.within is Space.STACK else f"{self.within.value}[{self.position}]"
+        return "stack" if self.within is MemorySpace.STACK else f"{self.within.value}[{self.position}]"
 
 
 @frozen(eq=False)
@@ -55,29 +55,29 @@ class Call:
     """A kernel on its arguments. `plan.aliases` includes the optional aliases that were taken."""
 
     plan: KernelPlan
-    arguments: tuple[Buffer, ...]
+    arguments: tuple[ProgramBuffer, ...]
     inline: bool = False
 
 
 @frozen
 class Copy:
-    target: Buffer
-    source: Buffer
+    target: ProgramBuffer
+    source: ProgramBuffer
 
 
 @frozen
 class Adopt:
     """A donated parameter becomes its result. That is no work, unless the caller passed two different buffers."""
 
-    target: Buffer
-    source: Buffer
+    target: ProgramBuffer
+    source: ProgramBuffer
 
 
 @frozen(eq=False)
 class Foreign:
     site: int
-    operands: tuple[Buffer, ...]
-    results: tuple[Buffer, ...]
+    operands: tuple[ProgramBuffer, ...]
+    results: tuple[ProgramBuffer, ...]
 
 
 @frozen(eq=False)
@@ -88,12 +88,12 @@ class Parallel:
     """
 
     trips: Trips
-    counter: Buffer
-    private: frozenset[Buffer]
+    counter: ProgramBuffer
+    private: frozenset[ProgramBuffer]
 
 
 @frozen(eq=False)
-class Loop:
+class While:
     """While `condition` leaves true in `predicate`, run `body`.
 
     After each iteration, each buffer in one of `cycles` takes the address that the next one had. After the last, the
@@ -102,10 +102,10 @@ class Loop:
     """
 
     condition: tuple[Operation, ...]
-    predicate: Buffer
+    predicate: ProgramBuffer
     body: tuple[Operation, ...]
-    cycles: tuple[tuple[Buffer, ...], ...] = ()
-    restored: frozenset[Buffer] = frozenset()
+    cycles: tuple[tuple[ProgramBuffer, ...], ...] = ()
+    restored: frozenset[ProgramBuffer] = frozenset()
     trips: int | None = None
     parallel: Parallel | None = None
     instruction: Instruction | None = None  # the `while` that it comes from
@@ -115,11 +115,11 @@ class Loop:
 class Switch:
     """Run the branch that the s32 in `index` picks, or the last if it picks none."""
 
-    index: Buffer
+    index: ProgramBuffer
     branches: tuple[tuple[Operation, ...], ...]
 
 
-Operation = Call | Copy | Adopt | Foreign | Loop | Switch
+Operation = Call | Copy | Adopt | Foreign | While | Switch
 
 
 def walk(operations: Sequence[Operation]) -> Iterator[Operation]:
@@ -128,13 +128,13 @@ def walk(operations: Sequence[Operation]) -> Iterator[Operation]:
     while stack:
         operation = stack.pop()
         yield operation
-        if isinstance(operation, Loop):
+        if isinstance(operation, While):
             stack.extend(reversed(operation.condition + operation.body))
         elif isinstance(operation, Switch):
             stack.extend(inner for branch in reversed(operation.branches) for inner in reversed(branch))
 
 
-def buffers_of(operation: Operation) -> tuple[Buffer, ...]:
+def buffers_of(operation: Operation) -> tuple[ProgramBuffer, ...]:
     """Those that it names itself, without those of the operations in it."""
     match operation:
         case Call(arguments=arguments):
@@ -143,7 +143,7 @@ def buffers_of(operation: Operation) -> tuple[Buffer, ...]:
             return target, source
         case Foreign(_, operands, results):
             return *operands, *results
-        case Loop(predicate=predicate, cycles=cycles):
+        case While(predicate=predicate, cycles=cycles):
             return predicate, *(buffer for cycle in cycles for buffer in cycle)
     return (operation.index,)
 
@@ -153,22 +153,22 @@ class Program:
     """`pool` has the offset of each large constant, and `foreign_sites` the custom call of each site."""
 
     operations: tuple[Operation, ...]
-    places: Mapping[Buffer, Place]
+    places: Mapping[ProgramBuffer, Place]
     arena_bytes: int
     pool: tuple[tuple[int, Literal], ...]
     globals: tuple[Literal, ...]
     foreign_sites: tuple[Instruction, ...]
 
     @cached_property
-    def alignments(self) -> dict[Buffer, int]:
+    def alignments(self) -> dict[ProgramBuffer, int]:
         """The alignment that each buffer is sure to have, wherever a loop has rotated it to."""
         known = {buffer: _own_alignment(buffer, place) for buffer, place in self.places.items()}
-        limited: dict[Buffer, list[Buffer]] = {buffer: [] for buffer in known}
+        limited: dict[ProgramBuffer, list[ProgramBuffer]] = {buffer: [] for buffer in known}
         for buffer, place in self.places.items():
-            if isinstance(place.within, Buffer):
+            if isinstance(place.within, ProgramBuffer):
                 limited[place.within].append(buffer)
         for loop in walk(self.operations):
-            for cycle in loop.cycles if isinstance(loop, Loop) else ():
+            for cycle in loop.cycles if isinstance(loop, While) else ():
                 for number, buffer in enumerate(cycle):
                     limited[buffer].append(cycle[number - 1])
         work = list(known)
@@ -194,15 +194,15 @@ class Program:
         return "\n".join([*lines, *_lines(self.operations, "")]) + "\n"
 
 
-def _own_alignment(buffer: Buffer, place: Place) -> int:
-    if place.within is Space.TABLE:
+def _own_alignment(buffer: ProgramBuffer, place: Place) -> int:
+    if place.within is MemorySpace.TABLE:
         return buffer.element_bytes
-    if place.within in (Space.STACK, Space.GLOBAL):
+    if place.within in (MemorySpace.STACK, MemorySpace.GLOBAL):
         return min(power_of_two_above(buffer.bytes), ARENA_ALIGNMENT)
     return ARENA_ALIGNMENT
 
 
-def _names(buffers: Sequence[Buffer]) -> str:
+def _names(buffers: Sequence[ProgramBuffer]) -> str:
     return ", ".join(map(repr, buffers))
 
 
@@ -220,10 +220,10 @@ def _lines(operations: Sequence[Operation], indent: str) -> Iterator[str]:
                 yield f"{indent}adopt {source} as {target}"
             case Foreign(site, operands, results):
                 yield f"{indent}foreign {site}({_names(operands)}) writes {_names(results)}"
-            case Loop(body=body, parallel=Parallel(trips, counter)):
+            case While(body=body, parallel=Parallel(trips, counter)):
                 yield f"{indent}for {counter} below {trips.total}, in parallel"
                 yield from _lines(body, inner)
-            case Loop(condition, predicate, body, cycles, restored):
+            case While(condition, predicate, body, cycles, restored):
                 yield f"{indent}loop"
                 yield from _lines(condition, inner)
                 yield f"{inner}leave unless {predicate}"

@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
 from fusion.planning.liveness import Liveness, set_bits
-from fusion.planning.program import Buffer, Copy, Operation
-from fusion.planning.storage import Storage, is_small
+from fusion.planning.program import Copy, Operation, ProgramBuffer
+from fusion.planning.storage import Ledger, is_small
 from hlo.ir import Instruction
 from hlo.shape import Shape
 
@@ -21,11 +21,11 @@ class Scope:
 
     def __init__(
         self,
-        storage: Storage,
+        storage: Ledger,
         liveness: Liveness,
-        parameters: Sequence[Buffer],
-        owned: Iterable[Buffer] = (),
-        targets: Mapping[int, Buffer] | None = None,
+        parameters: Sequence[ProgramBuffer],
+        owned: Iterable[ProgramBuffer] = (),
+        targets: Mapping[int, ProgramBuffer] | None = None,
         registers: bool = False,
         rotates: bool = False,
     ) -> None:
@@ -34,43 +34,43 @@ class Scope:
         self.start = storage.now + 1
         self.step = 0
         self.operations: list[Operation] = []
-        self.local: set[Buffer] = set()
+        self.local: set[ProgramBuffer] = set()
         self._owned = set(owned)
         self._root_numbers = {buffer: number for number, buffer in self.targets.items()}
-        self._buffers: dict[Instruction, Buffer] = {}
-        self._needed_until: dict[Buffer, int] = {}
+        self._buffers: dict[Instruction, ProgramBuffer] = {}
+        self._needed_until: dict[ProgramBuffer, int] = {}
         for parameter, buffer in zip(liveness.block.computation.parameters, parameters, strict=True):
             self.define(parameter, buffer)
 
-    def buffer(self, value: Instruction) -> Buffer:
+    def buffer(self, value: Instruction) -> ProgramBuffer:
         value = self.liveness.source(value)
         return self._buffers.get(value) or self.storage.constant(value)
 
-    def define(self, value: Instruction | None, buffer: Buffer) -> None:
+    def define(self, value: Instruction | None, buffer: ProgramBuffer) -> None:
         if value is not None:
             self._buffers[value] = buffer
             last_use = self.liveness.last_use.get(value, -1)
             self._needed_until[buffer] = max(last_use, self._needed_until.get(buffer, -1))
 
-    def new(self, like: Shape | Buffer, registers: bool = False) -> Buffer:
+    def new(self, like: Shape | ProgramBuffer, registers: bool = False) -> ProgramBuffer:
         buffer = self.storage.new(like, registers or self.registers)
         self.local.add(buffer)
         return buffer
 
-    def copy(self, target: Buffer, source: Buffer) -> Buffer:
+    def copy(self, target: ProgramBuffer, source: ProgramBuffer) -> ProgramBuffer:
         self.storage.use((target, source))
         if target.bytes:
             self.operations.append(Copy(target, source))
         return target
 
-    def duplicate(self, source: Buffer, registers: bool = False) -> Buffer:
+    def duplicate(self, source: ProgramBuffer, registers: bool = False) -> ProgramBuffer:
         return self.copy(self.new(source, registers), source)
 
-    def may_overwrite(self, buffer: Buffer) -> bool:
+    def may_overwrite(self, buffer: ProgramBuffer) -> bool:
         """Whether the buffer is writable, and no step after this one needs what it holds."""
         return (buffer in self.local or buffer in self._owned) and self._needed_until[buffer] <= self.step
 
-    def drawback(self, buffer: Buffer, value: Instruction | None) -> int | None:
+    def drawback(self, buffer: ProgramBuffer, value: Instruction | None) -> int | None:
         """How bad a home `buffer` is for `value`, from 0, or None if a new buffer is the better one."""
         destinations = 0 if value is None else self.liveness.destinations.get(value, 0)
         root = self._root_numbers.get(buffer)
@@ -84,29 +84,29 @@ class Scope:
             return 1 if not vacant or any(self.storage.can_merge(buffer, target) for target in vacant) else None
         return 2 if self.rotates and not vacant and not is_small(buffer) else None
 
-    def roots(self, numbers: Iterable[int]) -> dict[int, Buffer]:
+    def roots(self, numbers: Iterable[int]) -> dict[int, ProgramBuffer]:
         """The buffers of these roots, which stay in use up to now."""
         roots = {number: self.buffer(self.liveness.roots[number]) for number in numbers}
         self.storage.use(roots.values())
         return roots
 
-    def merge(self, buffer: Buffer, target: Buffer) -> bool:
+    def merge(self, buffer: ProgramBuffer, target: ProgramBuffer) -> bool:
         """Coalesce `buffer` into `target`, if their live ranges allow it, so that no copy is needed."""
         possible = buffer in self.local and self.storage.can_merge(buffer, target)
         if possible:
             self.storage.merge(buffer, target, self.start)
         return possible
 
-    def deliver(self, roots: Mapping[int, Buffer]) -> None:
+    def deliver(self, roots: Mapping[int, ProgramBuffer]) -> None:
         """Get these roots into their targets, by copying only those that cannot be computed there."""
-        merged: dict[Buffer, Buffer] = {}
+        merged: dict[ProgramBuffer, ProgramBuffer] = {}
         for number, buffer in roots.items():
             if self.merge(buffer, self.targets[number]):
                 merged[buffer] = self.targets[number]
         moves = {self.targets[number]: merged.get(buffer, buffer) for number, buffer in roots.items()}
         self._move({target: source for target, source in moves.items() if target is not source})
 
-    def _move(self, moves: dict[Buffer, Buffer]) -> None:
+    def _move(self, moves: dict[ProgramBuffer, ProgramBuffer]) -> None:
         """Copy into each key from its value, as if all at once."""
         storage, readers = self.storage, Counter(moves.values())
         ready = [target for target in reversed(moves) if not readers[target]]

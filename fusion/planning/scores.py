@@ -29,7 +29,7 @@ class Labelled(NamedTuple):
     labels: tuple[int, ...]
 
 
-class Product(NamedTuple):
+class ScoreProduct(NamedTuple):
     """A dot that consumes values along the keys or the queries, restated. `summed` are batches that it adds up too."""
 
     dot: Instruction
@@ -83,7 +83,7 @@ class Scores:
                     pending.append(user)
         return found
 
-    def product(self, sink: Instruction) -> Product | None:
+    def product(self, sink: Instruction) -> ScoreProduct | None:
         """[batches, features, queries] if it sums over the keys, and [batches, keys, features] if over the queries."""
         side, key, query = self.sinks[sink], self.key, self.query
         value, other, names = sink.operands[side], sink.operands[1 - side], ("lhs", "rhs")[:: 1 - 2 * side]
@@ -108,7 +108,9 @@ class Scores:
         result: dict[int, int | None] = {}
         for (shared, free), each in zip(_places(sink), (axes, other_axes)[:: 1 - 2 * side], strict=True):
             result |= {place: each[d] for place, d in (shared | free).items()}
-        return Product(dot, labels, tuple(d for d in batch if d in summed), tuple(result[d] for d in sorted(result)))
+        return ScoreProduct(
+            dot, labels, tuple(d for d in batch if d in summed), tuple(result[d] for d in sorted(result))
+        )
 
     def restated(self, value: Instruction, axes: Axes) -> Labelled | None:
         if (value, axes) not in self._restated:

@@ -11,7 +11,7 @@ from emitters.ir.target import Config
 from emitters.model.machines import machine_of
 from emitters.model.threads import dealt_loops
 from fusion.planning.kernels import SharedKernel
-from fusion.planning.program import Buffer, Call, Operation, Program, Space
+from fusion.planning.program import Call, MemorySpace, Operation, Program, ProgramBuffer
 from hlo.frozen import frozen
 
 _MOST_CALLS = 128  # each is compared with all the others
@@ -26,7 +26,7 @@ class Wave:
 
 
 class _Bytes(NamedTuple):
-    memory: Buffer | Space
+    memory: ProgramBuffer | MemorySpace
     start: int
     stop: int
     written: bool
@@ -63,7 +63,7 @@ def in_waves(program: Program, kernels: Sequence[SharedKernel], config: Config) 
 def _levels(calls: Sequence[Call], program: Program) -> list[list[Call]]:
     """Each call is one level after the last that writes what it touches, or reads what it writes."""
     levels: list[list[Call]] = []
-    touched: dict[Buffer | Space, list[tuple[int, _Bytes]]] = defaultdict(list)
+    touched: dict[ProgramBuffer | MemorySpace, list[tuple[int, _Bytes]]] = defaultdict(list)
     for call in calls:
         own = list(_touched(call, program))
         after = (
@@ -92,8 +92,8 @@ def _touched(call: Call, program: Program) -> Iterator[_Bytes]:
     inputs, overwritten = len(call.plan.fusion.inputs), set(call.plan.aliases.values())
     for number, buffer in enumerate(call.arguments):
         base, start = buffer, 0
-        while isinstance(host := program.places[base].within, Buffer):
+        while isinstance(host := program.places[base].within, ProgramBuffer):
             base, start = host, start + program.places[base].position
-        start += program.places[base].position if host is Space.ARENA else 0
-        memory = host if host is Space.ARENA else base
+        start += program.places[base].position if host is MemorySpace.ARENA else 0
+        memory = host if host is MemorySpace.ARENA else base
         yield _Bytes(memory, start, start + buffer.bytes, number >= inputs or number in overwritten)

@@ -32,7 +32,7 @@ _SWEEPS = 2  # a choice may be worth another look once the others have changed
 
 
 @dataclass
-class Outcome:
+class TuningOutcome:
     """`wrong` has the candidates whose results differed from the untuned kernel's."""
 
     kernel: str
@@ -63,9 +63,9 @@ class KernelSearch:
         self._untuned()
         self._expected = [result.copy() for result in self._untuned.results]
         (seconds,) = _race([self._untuned])
-        self.outcome = Outcome(kernel.name, Tuning(), seconds, seconds, 0, [])
+        self.outcome = TuningOutcome(kernel.name, Tuning(), seconds, seconds, 0, [])
 
-    def run(self, deadline: float, progress: Callable[[float], None]) -> Outcome:
+    def run(self, deadline: float, progress: Callable[[float], None]) -> TuningOutcome:
         """`progress` is told the share of the candidates that are done. `deadline` is by `time.monotonic`."""
         if earlier := dict(self._config.records).get(self._kernel.plan.fusion.key):
             self._try(earlier)

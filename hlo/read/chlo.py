@@ -11,7 +11,7 @@ from hlo.ir import Instruction
 from hlo.passes.expand.array import Array
 from hlo.read import lowering
 from hlo.read.regions import call
-from hlo.read.scope import Handler, Op, Scope, Value
+from hlo.read.scope import Handler, Op, RegionScope, Value
 from hlo.shape import Shape
 
 # Each has an opcode of the same name.
@@ -78,7 +78,7 @@ def _legalized(op: Op) -> Sequence[Value]:
     module, key = lowering.isolate(op.operation)
     if key not in importer.legalized:
         body = lowering.legalize(module, op.kind)
-        importer.legalized[key] = importer.region(body, Scope(None, [])).finish(op.kind.partition(".")[2])
+        importer.legalized[key] = importer.region(body, RegionScope(None, [])).finish(op.kind.partition(".")[2])
     return call(op, importer.legalized[key])
 
 

@@ -19,7 +19,7 @@ from hlo.read.errors import DynamicShapeError, NeedsLoweringError
 from hlo.read.limits import MAX_REGION_DEPTH
 from hlo.read.locations import hlo_name
 from hlo.read.opaque import why_it_cannot_run
-from hlo.read.scope import Handler, Op, Scope, Value
+from hlo.read.scope import Handler, Op, RegionScope, Value
 from hlo.shape import Shape
 
 Foreign = Callable[[ir.Operation], Hashable | None]
@@ -132,7 +132,7 @@ class Importer:
             raise _CalleeFirstError(name)
         layouts = self._entry_layouts() if name == "main" else ()
         self._open.append(name)
-        scope = self.region(body, Scope(None, []), layouts)
+        scope = self.region(body, RegionScope(None, []), layouts)
         self._open.pop()
         self._functions[name] = scope.finish(hlo_name(name) or "function")
         return self._functions[name]
@@ -141,7 +141,7 @@ class Importer:
         key, attributes = "mhlo.xla_entry_computation_parameter_layouts", self.operation.attributes
         return self.decoder.attribute(attributes[key]) if key in attributes else ()
 
-    def region(self, region: ir.Region, scope: Scope, layouts: Sequence[Any] = ()) -> Scope:
+    def region(self, region: ir.Region, scope: RegionScope, layouts: Sequence[Any] = ()) -> RegionScope:
         """Import a region into `scope`. `layouts` are those of its arguments, where they are known."""
         if scope.depth > MAX_REGION_DEPTH:
             raise FusionError(f"regions are nested more than {MAX_REGION_DEPTH} deep")
@@ -161,7 +161,7 @@ class Importer:
         self._depth -= 1
         return scope
 
-    def _block(self, block: ir.Block, scope: Scope) -> None:
+    def _block(self, block: ir.Block, scope: RegionScope) -> None:
         values, lookup, decoder = scope.values, scope.lookup, self.decoder
         for view in block.operations:
             operation = view.operation

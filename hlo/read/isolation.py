@@ -20,7 +20,7 @@ from pathlib import Path
 from hlo.errors import FusionError
 from hlo.read import parser_server
 from hlo.read.limits import PARSE_CPU_SECONDS, PARSE_SECONDS
-from hlo.read.parser_server import DONE, REPLIES, REQUESTS, Request, summary
+from hlo.read.parser_server import DONE, REPLIES, REQUESTS, ParseRequest, summary
 
 _START = "import sys; sys.path[:] = sys.argv[1:]; from hlo.read.parser_server import serve; serve()"
 _BROKEN = OSError, EOFError, pickle.UnpicklingError
@@ -30,7 +30,9 @@ def isolated(work: Callable[[], bytes], filename: str, size: int, imports: tuple
     """What `work`, which must pickle, returns. If it raises, crashes or hangs on `size` bytes, a `FusionError`."""
     if parser_server.is_child:
         return work()
-    request = Request(work, filename, PARSE_SECONDS + (size >> 20), PARSE_CPU_SECONDS * (1 + 2 * size / 2**20), imports)
+    request = ParseRequest(
+        work, filename, PARSE_SECONDS + (size >> 20), PARSE_CPU_SECONDS * (1 + 2 * size / 2**20), imports
+    )
     try:
         reply = _client.ask(request)
     except _BROKEN as error:
@@ -107,7 +109,7 @@ class _Client:
         self.server: _Server | None = None
         self._turn = threading.Lock()
 
-    def ask(self, request: Request) -> bytes:
+    def ask(self, request: ParseRequest) -> bytes:
         if self.owned and threading.active_count() == 1 and "jax" not in sys.modules:
             return parser_server.reply(request)
         with self._turn:
@@ -116,7 +118,7 @@ class _Client:
                     return self._ask(self.server, request)
             return self._ask(_Server(), request)
 
-    def _ask(self, server: _Server, request: Request) -> bytes:
+    def _ask(self, server: _Server, request: ParseRequest) -> bytes:
         self.server = None
         try:
             reply = server.ask(pickle.dumps(request))

@@ -27,7 +27,7 @@ is_child = False  # whether this process was forked for a request
 
 
 @frozen
-class Request:
+class ParseRequest:
     work: Callable[[], bytes]
     filename: str
     seconds: int
@@ -53,7 +53,7 @@ def summary(error: Exception) -> str:
     return re.sub(r"\b[A-Z_]{7,}: ", "", str(error).strip().partition("\n")[0])[:1000] or type(error).__name__
 
 
-def reply(request: Request) -> bytes:
+def reply(request: ParseRequest) -> bytes:
     for name in request.imports:
         importlib.import_module(name)
     try:
@@ -71,7 +71,7 @@ def reply(request: Request) -> bytes:
     return f"{request.filename}: {cause}".encode(errors="replace") + REFUSED
 
 
-def _cause(request: Request, ending_signal: int, log: str) -> str:
+def _cause(request: ParseRequest, ending_signal: int, log: str) -> str:
     if ending_signal == signal.SIGPROF:  # MLIR's reader spins on some damaged bytecode
         return f"it is damaged: the parser ran for {request.cpu_seconds:.0f} seconds on it"
     if ending_signal == signal.SIGALRM:
@@ -80,7 +80,7 @@ def _cause(request: Request, ending_signal: int, log: str) -> str:
     return f"the module is malformed: {check[1][:300] if check else 'the parser crashed on it'}"
 
 
-def _work(request: Request, answer: IO[bytes], log: IO[bytes]) -> NoReturn:
+def _work(request: ParseRequest, answer: IO[bytes], log: IO[bytes]) -> NoReturn:
     global is_child
     is_child = True
     try:

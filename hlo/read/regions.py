@@ -12,7 +12,7 @@ from hlo.ir import Computation, Instruction
 from hlo.passes.expand.mapping import apply_elementwise
 from hlo.read.attributes import flatten
 from hlo.read.operations import dimension_numbers
-from hlo.read.scope import Handler, Op, Scope, Value
+from hlo.read.scope import Handler, Op, RegionScope, Value
 from hlo.shape import Shape
 
 _SCATTER = dimension_numbers(
@@ -49,7 +49,7 @@ def _case(op: Op) -> Sequence[Value]:
 def _fusion(op: Op) -> Sequence[Value]:
     operands = flatten(op.operands)
     layouts = [operand.shape.layout for operand in operands] if len(operands) == len(op.operands) else []
-    scope = op.importer.region(op.operation.regions[0], Scope(op.scope, []), layouts)
+    scope = op.importer.region(op.operation.regions[0], RegionScope(op.scope, []), layouts)
     for parameter in scope.parameters:  # they all carry the fusion's own name
         parameter.name = f"p{parameter['number']}"
     body = scope.finish(op.name or "fused")
@@ -67,7 +67,7 @@ def _inlined_region(op: Op) -> Sequence[Value]:
     return op.control(op.make("call", arguments + scope.captures, body=scope.finish("body")))
 
 
-def _scalar_region(op: Op) -> Scope:
+def _scalar_region(op: Op) -> RegionScope:
     (scope,) = op.regions()
     if scope.effects:
         raise UnsupportedError("its region has side effects")

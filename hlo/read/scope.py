@@ -23,10 +23,10 @@ _REMADE = frozenset(("broadcast", "reshape", "convert"))
 _MAX_REMADE = 4  # ops on top of a constant
 
 
-class Scope:
+class RegionScope:
     """One region. Values that it uses from outside join `captures`, which the regions of one op share."""
 
-    def __init__(self, parent: Scope | None, captures: list[Instruction]) -> None:
+    def __init__(self, parent: RegionScope | None, captures: list[Instruction]) -> None:
         self.parent = parent
         self.depth: int = parent.depth + 1 if parent else 0
         self.captures = captures
@@ -89,7 +89,7 @@ class Op:
     def __init__(
         self,
         importer: Importer,
-        scope: Scope,
+        scope: RegionScope,
         operation: ir.Operation,
         kind: str,
         operands: list[Value],
@@ -140,6 +140,6 @@ class Op:
             self.scope.effects.append(instruction)
         return self.results(instruction)
 
-    def regions(self) -> list[Scope]:
+    def regions(self) -> list[RegionScope]:
         captures: list[Instruction] = []
-        return [self.importer.region(region, Scope(self.scope, captures)) for region in self.operation.regions]
+        return [self.importer.region(region, RegionScope(self.scope, captures)) for region in self.operation.regions]

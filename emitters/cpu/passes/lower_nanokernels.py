@@ -11,7 +11,7 @@ from itertools import chain, islice
 
 from mlir import ir
 
-from emitters.cpu.passes.registers import Registers, Tiles, Window
+from emitters.cpu.passes.registers import OperandView, Registers, Tiles
 from emitters.cpu.passes.vectorize_brgemms import ADDS, CASTS, nanokernels, require
 from emitters.heroes.nanokernel import isa
 from emitters.ir.target import Config
@@ -192,7 +192,7 @@ class _Lowering:
     def _index(self, number: int | ir.Value) -> Value:
         return self.builder.index(number) if isinstance(number, int) else Value(self.builder, number, INDEX)
 
-    def _window(self, op: ir.Operation, axes: Sequence[int], dtype: DType | None = None) -> Window:
+    def _window(self, op: ir.Operation, axes: Sequence[int], dtype: DType | None = None) -> OperandView:
         builder, writes = self.builder, not len(op.results)
         vector, view, *index = op.operands if writes else (op.result, *op.operands)
         rank, attributes = view.type.rank, op.attributes
@@ -205,10 +205,10 @@ class _Lowering:
             if not is_constant(k) or k.owner.attributes["value"].value:
                 offsets.append(builder.cached((k, stride), lambda: self._index(k) * self._index(stride)))  # noqa: B023
         sizes, steps = [vector.type.shape[n] for n in axes], [self._index(strides[n]) for n in axes]
-        return Window(base, dtype or self.unit.multiplier.accumulator, offsets, sizes, steps)
+        return OperandView(base, dtype or self.unit.multiplier.accumulator, offsets, sizes, steps)
 
     def _contract(self) -> None:
-        windows: dict[ir.Operation, Window] = {}
+        windows: dict[ir.Operation, OperandView] = {}
         jobs = []
         for op in self.pending:
             factors = _factors(op)[0]

@@ -22,7 +22,7 @@ _ONE_INDEX = f"array<i32: {-(1 << 31)}>"  # the mark for an index that is an ope
 
 
 @frozen(eq=False)
-class Window:
+class OperandView:
     """Part of an array. The dimensions are A's rows or B's columns and then the depth, or C's rows and columns."""
 
     base: ir.Value
@@ -86,14 +86,14 @@ class Registers:
     def zero(self) -> ir.Value:
         return self.builder.constant(0, self.multiplier.accumulator, self.lanes).raw
 
-    def load(self, c: Window) -> list[ir.Value]:
+    def load(self, c: OperandView) -> list[ir.Value]:
         return [value.raw for value in self._mixed([c.load(self.lanes, *at) for at in self._places(c)], False)]
 
-    def store(self, c: Window, sums: Sequence[ir.Value]) -> None:
+    def store(self, c: OperandView, sums: Sequence[ir.Value]) -> None:
         for at, value in zip(self._places(c), self._mixed(list(map(self._sum, sums)), True), strict=True):
             self.builder.op("llvm.store", [value.raw, c.pointer(*at)], [], c.aligned)
 
-    def accumulate(self, jobs: Sequence[tuple[Window, Window, list[ir.Value]]]) -> None:
+    def accumulate(self, jobs: Sequence[tuple[OperandView, OperandView, list[ir.Value]]]) -> None:
         """Add each A times B to its sums, in place.
 
         The shorter side of the block is held. Each operand of the other is loaded just before its first use, so they
@@ -111,14 +111,14 @@ class Registers:
             right = self.builder.cached((b, column), lambda: self._b(b, column))  # noqa: B023
             sums[number] = self._multiply(left, right, sums[number])
 
-    def _places(self, c: Window) -> list[tuple[int, int]]:
+    def _places(self, c: OperandView) -> list[tuple[int, int]]:
         self.count(c.sizes)
         return list(product(range(0, c.sizes[0], self.height), range(0, c.sizes[1], self.lanes)))
 
     def _sum(self, raw: ir.Value) -> Value:
         return Value(self.builder, raw, self.multiplier.accumulator, self.lanes)
 
-    def _a(self, a: Window, row: int) -> Value:
+    def _a(self, a: OperandView, row: int) -> Value:
         if self.multiplier is isa.NE_CONVERT:
             return self.builder.intrinsic("llvm.x86.vbcstnebf162ps256", [a.pointer(row)], F32, self.lanes)
         value = a.load(self.multiplier.group, row)
@@ -126,7 +126,7 @@ class Registers:
             value.splat(self.lanes) if value.lanes == 1 else value.bitcast(U32).splat(self.lanes).bitcast(value.dtype)
         )
 
-    def _b(self, b: Window, column: int) -> Value:
+    def _b(self, b: OperandView, column: int) -> Value:
         """LLVM moves neighbouring loads together unless they are volatile, and only a held B has registers for that."""
         builder, multiplier, lanes = self.builder, self.multiplier, self.lanes
         if not multiplier.pairs_vectors:
@@ -192,33 +192,33 @@ class Tiles(Registers):
     def zero(self) -> ir.Value:
         return self.builder.op("amx.tile_zero", [], [self.type]).result
 
-    def load(self, c: Window) -> list[ir.Value]:
+    def load(self, c: OperandView) -> list[ir.Value]:
         return [self._load(c, 0, *at).raw for at in self._places(c)]
 
-    def store(self, c: Window, sums: Sequence[ir.Value]) -> None:
+    def store(self, c: OperandView, sums: Sequence[ir.Value]) -> None:
         segments = {"operandSegmentSizes": ir.DenseI32ArrayAttr.get([1, 2, 1, 0])}
         for at, total in zip(self._places(c), sums, strict=True):
             self.builder.op("amx.tile_store", [*self._view(c, 0, *at), total], [], segments)
 
-    def _a(self, a: Window, row: int) -> Value:
+    def _a(self, a: OperandView, row: int) -> Value:
         require(a.strides[1].known == self.multiplier.group, "the rows of a tile of A are not contiguous")
         return self._load(a, 0, row)
 
-    def _b(self, b: Window, column: int) -> Value:
+    def _b(self, b: OperandView, column: int) -> Value:
         return self._load(b, 1, column)
 
     def _multiply(self, a: Value, b: Value, raw: ir.Value) -> ir.Value:
         name = "amx.tile_mulf" if self.multiplier.accumulator.is_float else "amx.tile_muli"
         return self.builder.op(name, [a.raw, b.raw, raw], [self.type]).result
 
-    def _view(self, window: Window, down: int, *steps: int) -> list[ir.Value]:
+    def _view(self, window: OperandView, down: int, *steps: int) -> list[ir.Value]:
         """The tile's rows follow each other along dimension `down`."""
         builder, shape = self.builder, [self.height, 64 // window.dtype.bytes]
         at = reduce(operator.add, map(builder.index, (*window.offsets, *window.further(steps))))
         view = reinterpreted(builder, window.base, at.raw, shape, [window.strides[down].raw, 1])
         return [view, *[builder.index(0).raw] * 2]
 
-    def _load(self, window: Window, down: int, *steps: int) -> Value:
+    def _load(self, window: OperandView, down: int, *steps: int) -> Value:
         element = "bf16" if window.dtype is BF16 else self.builder.type(window.dtype)
         kind = ir.Type.parse(f"!amx.tile<{self.height}x{64 // window.dtype.bytes}x{element}>")
         segments = {"operandSegmentSizes": ir.DenseI32ArrayAttr.get([1, 2, 0])}

@@ -14,8 +14,8 @@ from functools import reduce
 
 from emitters.gpu.kernel import GpuKernel
 from emitters.gpu.matmul import tensor_cores
-from emitters.gpu.matmul.multipliers import Piece, multiply_add, vectors_of
-from emitters.gpu.matmul.staging import Side, Stager, pipelined, plan_side, with_stages
+from emitters.gpu.matmul.multipliers import SumRun, multiply_add, vectors_of
+from emitters.gpu.matmul.staging import OperandTile, Stager, pipelined, plan_side, with_stages
 from emitters.gpu.matmul.tensor_cores import TensorCores
 from emitters.gpu.target import ALIGNMENT, THREADS, gpu_of
 from emitters.heroes.nanokernel.attention import power_below_reciprocal, products_of
@@ -46,8 +46,8 @@ _SCALAR_TILES = ((128, 32), (128, 16), (64, 32), (64, 16), (64, 8))
 class _Quarters:
     """Multiply-adds in the layout of the tensor cores. A thread has every fourth run of columns, in one or two rows."""
 
-    a: Side
-    b: Side
+    a: OperandTile
+    b: OperandTile
 
     @property
     def run(self) -> int:
@@ -63,9 +63,9 @@ class _Quarters:
     def columns(self, thread: Expr) -> list[Expr]:
         return [thread % _MATES * self.run + first for first in range(0, self.b.tile, _MATES * self.run)]
 
-    def pieces(self, thread: Expr) -> Iterator[Piece]:
+    def pieces(self, thread: Expr) -> Iterator[SumRun]:
         corners = [(row, column) for row in self.rows(thread) for column in self.columns(thread)]
-        return (Piece(*corner, range(n * self.run, (n + 1) * self.run)) for n, corner in enumerate(corners))
+        return (SumRun(*corner, range(n * self.run, (n + 1) * self.run)) for n, corner in enumerate(corners))
 
     def accumulate(self, kernel: GpuKernel, stagers: Sequence[Stager], tile: Expr, sums: list[Value]) -> list[Value]:
         deep, thread = ALIGNMENT // self.a.dtype.bytes, kernel.thread
@@ -84,7 +84,7 @@ def _add_outer_product(sums: list[Value], factors: tuple[list[Value], list[Value
 
 
 @dataclass(frozen=True)
-class Attention:
+class GroupAttention:
     """`scoring` multiplies queries by keys, and `mixing` the weights by the values. Its A is never staged."""
 
     scores: Instruction
@@ -126,7 +126,7 @@ class Attention:
         return groups([batch, block], *loop(Role.THREAD, thread, core))
 
 
-def choose_attention(op: Instruction, stored: Container[Instruction], config: Config) -> Attention | None:
+def choose_attention(op: Instruction, stored: Container[Instruction], config: Config) -> GroupAttention | None:
     """None if a block does not fit in registers and workgroup memory."""
     found, gpu = products_of(op), gpu_of(config)
     assert found is not None
@@ -150,12 +150,12 @@ def choose_attention(op: Instruction, stored: Container[Instruction], config: Co
         k, v = with_stages([k, v], -(-mixing.sizes[3] // keys), gpu.roomy_bytes - q.bytes)
         pairs = (q, k), (replace(q, depth_tile=keys, depth_minor=True), v)
         first, second = (TensorCores(*pair, across=1) if tensor else _Quarters(*pair) for pair in pairs)
-        return Attention(found.scores, first, second, dtype)
+        return GroupAttention(found.scores, first, second, dtype)
     return None
 
 
 class _Group:
-    def __init__(self, chosen: Attention, fusion: Fusion, kernel: GpuKernel, site: Site, *at: Expr) -> None:
+    def __init__(self, chosen: GroupAttention, fusion: Fusion, kernel: GpuKernel, site: Site, *at: Expr) -> None:
         self.chosen, self.fusion, self.kernel, (self.batch, self.block) = chosen, fusion, kernel, site.each(at)
         self.queries = Stager(kernel, chosen.scoring.a, self.batch, lambda _: (self.block, ZERO))
         self.keys = Stager(kernel, chosen.scoring.b, self.batch, lambda tile: (tile, ZERO))
@@ -238,7 +238,7 @@ class _Group:
         return self.kernel.builder.constant(number, self.chosen.dtype)
 
 
-def _by_row(pieces: Iterator[Piece]) -> dict[Expr, dict[int, Expr]]:
+def _by_row(pieces: Iterator[SumRun]) -> dict[Expr, dict[int, Expr]]:
     found: dict[Expr, dict[int, Expr]] = {}
     for row, column, sums in pieces:
         found.setdefault(row, {}).update({number: column + k for k, number in enumerate(sums)})

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from emitters.gpu.kernel import GpuKernel
-from emitters.gpu.matmul.staging import Side, Stager
+from emitters.gpu.matmul.staging import OperandTile, Stager
 from emitters.gpu.target import ALIGNMENT, THREADS
 from emitters.heroes.nanokernel.product import Product
 from emitters.values.builder import Value
@@ -18,7 +18,7 @@ from indexing.expr import Expr
 WARP = 32
 
 
-class Piece(NamedTuple):
+class SumRun(NamedTuple):
     """Sums of one row and of consecutive columns within a block, by their numbers among a thread's."""
 
     row: Expr
@@ -27,7 +27,7 @@ class Piece(NamedTuple):
 
 
 def vectors_of(
-    pieces: Iterable[Piece], product: Product, top: Expr, left: Expr
+    pieces: Iterable[SumRun], product: Product, top: Expr, left: Expr
 ) -> Iterator[tuple[Expr, Expr, Sequence[int]]]:
     """A thread's sums in vectors that lie wholly inside the result or outside: the row, the vector and the sums."""
     for row, column, sums in pieces:
@@ -40,19 +40,19 @@ def vectors_of(
 class OuterProducts:
     """Warps lie 4 by 2 in the block, and their threads 4 by 8. Each thread holds a sixteenth of each side."""
 
-    a: Side
-    b: Side
+    a: OperandTile
+    b: OperandTile
 
     @property
     def count(self) -> int:
         return self.a.tile * self.b.tile // THREADS
 
-    def pieces(self, thread: Expr) -> Iterator[Piece]:
+    def pieces(self, thread: Expr) -> Iterator[SumRun]:
         (rows, down), (columns, across) = self._runs(thread)
         for i, row in enumerate(first + k for first in rows for k in range(down)):
             for j, column in enumerate(columns):
                 first = (i * len(columns) + j) * across
-                yield Piece(row, column, range(first, first + across))
+                yield SumRun(row, column, range(first, first + across))
 
     def _runs(self, thread: Expr) -> list[tuple[list[Expr], int]]:
         """For each side, where a thread's runs start and how long they are. A warp's runs are interleaved."""

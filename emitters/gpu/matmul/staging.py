@@ -25,7 +25,7 @@ _MOST_STAGES = 4  # an estimate of what covers the latency of global memory
 
 
 @dataclass(frozen=True)
-class Side:
+class OperandTile:
     """One operand's tile: `tile` of its rows or columns, which are the `free` axes, by `depth_tile` of the depth.
 
     The tile is laid out as the operand is in memory, and is copied in runs of `run` elements. If `copied`, the runs
@@ -91,7 +91,7 @@ def plan_side(
     tiles: tuple[int, int],
     stored: Container[Instruction],
     copies: bool,
-) -> Side:
+) -> OperandTile:
     operand, free = (product.b, product.columns) if columns else (product.a, product.rows)
     loads = trace([(operand.array, operand.index, None)], stored).loads
     depth_minor = True
@@ -102,7 +102,7 @@ def plan_side(
         depth_minor = strides[1] <= strides[0]
     minor = (product.depth if depth_minor else free)[-1]
     run = math.gcd(ALIGNMENT // dtype.bytes, minor.high + 1, tiles[depth_minor])
-    side = Side(product, operand, free, dtype, *tiles, depth_minor, run)
+    side = OperandTile(product, operand, free, dtype, *tiles, depth_minor, run)
     views = all(op in stored or op.opcode in _VIEWS for op in post_order([operand.array], stored))
     if not copies or not views or operand.array.dtype is not dtype or side.run * dtype.bytes < 4:
         return side
@@ -111,7 +111,7 @@ def plan_side(
     return replace(side, copied=_source(side, anywhere, stored) is not None)
 
 
-def with_stages(sides: Sequence[Side], tiles: int, room: int) -> list[Side]:
+def with_stages(sides: Sequence[OperandTile], tiles: int, room: int) -> list[OperandTile]:
     """As many tiles in flight as fit in `room` bytes, for the sides that are copied. The others wait in registers."""
     for stages in range(min(_MOST_STAGES, tiles), 2, -1):
         deeper = [replace(side, stages=stages) if side.copied else side for side in sides]
@@ -120,7 +120,7 @@ def with_stages(sides: Sequence[Side], tiles: int, room: int) -> list[Side]:
     return list(sides)
 
 
-def _source(side: Side, index: Index, stored: Container[Instruction]) -> tuple[Instruction, Expr] | None:
+def _source(side: OperandTile, index: Index, stored: Container[Instruction]) -> tuple[Instruction, Expr] | None:
     """The array and the offset of a run, if it is contiguous and aligned."""
     ((array, at),) = trace([(side.operand.array, index, None)], stored).loads
     base, static, varying = split_by_lane(offset_in(array.shape, at))
@@ -135,7 +135,9 @@ class Stager:
     `corner` gives, for the number of a tile, how many tiles along the free axes and along the depth it lies.
     """
 
-    def __init__(self, kernel: GpuKernel, side: Side, batch: Expr, corner: Callable[[Expr], Sequence[Expr]]) -> None:
+    def __init__(
+        self, kernel: GpuKernel, side: OperandTile, batch: Expr, corner: Callable[[Expr], Sequence[Expr]]
+    ) -> None:
         self.kernel, self.side, self.batch, self.corner = kernel, side, batch, corner
         self.buffer = kernel.workgroup(side.dtype, *side.dims)
 

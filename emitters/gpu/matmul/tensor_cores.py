@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from mlir import ir
 
 from emitters.gpu.kernel import GpuKernel
-from emitters.gpu.matmul.multipliers import WARP, Piece
-from emitters.gpu.matmul.staging import Side, Stager
+from emitters.gpu.matmul.multipliers import WARP, SumRun
+from emitters.gpu.matmul.staging import OperandTile, Stager
 from emitters.gpu.target import THREADS
 from emitters.heroes.nanokernel.product import Product
 from emitters.values.builder import Value
@@ -58,8 +58,8 @@ def takes(product: Product, accumulator: DType, stored: Container[Instruction]) 
 class TensorCores:
     """`across` warps lie side by side in the block. Sums are numbered by row fragment, column fragment and register."""
 
-    a: Side
-    b: Side
+    a: OperandTile
+    b: OperandTile
     across: int = 4
 
     @property
@@ -72,15 +72,17 @@ class TensorCores:
         down, across = warp // self.across * rows, warp % self.across * columns
         return [down + k for k in range(0, rows, 16)], [across + k for k in range(0, columns, 16)]
 
-    def pieces(self, thread: Expr) -> Iterator[Piece]:
+    def pieces(self, thread: Expr) -> Iterator[SumRun]:
         (rows, columns), line, part = self._blocks(thread), thread % WARP // 4, thread % 4
         for number, (top, left) in enumerate((top, left) for top in rows for left in columns):
             for half in (0, 1):
                 row, first = top + (line * 2 + half if _alternates(self.a) else line + 8 * half), 8 * number + 2 * half
                 if _alternates(self.b):
-                    yield Piece(row, left + part * 4, (first, first + 4, first + 1, first + 5))
+                    yield SumRun(row, left + part * 4, (first, first + 4, first + 1, first + 5))
                 else:
-                    yield from (Piece(row, left + 8 * k + part * 2, (first + 4 * k, first + 4 * k + 1)) for k in (0, 1))
+                    yield from (
+                        SumRun(row, left + 8 * k + part * 2, (first + 4 * k, first + 4 * k + 1)) for k in (0, 1)
+                    )
 
     def accumulate(self, kernel: GpuKernel, stagers: Sequence[Stager], tile: Expr, sums: list[Value]) -> list[Value]:
         for depth in range(0, self.a.depth_tile, FRAGMENT_BYTES // self.a.dtype.bytes):
@@ -114,7 +116,7 @@ class TensorCores:
         return [Value(builder, builder.op("llvm.extractvalue", [result], [single], at).result, dtype) for at in places]
 
 
-def _alternates(side: Side) -> bool:
+def _alternates(side: OperandTile) -> bool:
     """Whether the two halves of a block are its even and its odd lines: bytes can be transposed only in pairs."""
     return side.dtype.bytes == 1 and not side.depth_minor
 

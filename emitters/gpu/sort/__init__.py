@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from emitters.gpu.kernel import GpuKernel
-from emitters.gpu.sort.bitonic import Order, Sink, Sorter, Source
+from emitters.gpu.sort.bitonic import Order, RecordSource, Sink, Sorter
 from emitters.gpu.target import gpu_of
 from emitters.heroes.solo import live_results, position, sole_hero
 from emitters.heroes.sort.keys import keys_of
@@ -61,7 +61,9 @@ def plan(fusion: Fusion, backend: Backend) -> KernelPlan | Refusal:
     form = Records.of(rows, keys, stable=False) if keys else _Comparator(rows)
     order = by_words(form) if isinstance(form, Records) else Order((U32,), form.ordered)
     sorter = Sorter(gpu_of(backend.config), order, rows.count)
-    schedule = sorter.schedule(Source(rows.length, form.pack, rows.reads), Sink(rows.kept, form.unpack, rows.writes))
+    schedule = sorter.schedule(
+        RecordSource(rows.length, form.pack, rows.reads), Sink(rows.kept, form.unpack, rows.writes)
+    )
     return KernelPlan(fusion, op, schedule, "it is a sort" if op.opcode == "sort" else "it is a top-k")
 
 

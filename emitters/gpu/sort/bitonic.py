@@ -45,7 +45,7 @@ class Order(NamedTuple):
     ordered: Callable[[GpuKernel, Expr, Record, Record], tuple[Record, Record]]
 
 
-class Source(NamedTuple):
+class RecordSource(NamedTuple):
     """Rows of `length` records. `accesses(row, step, *where)` are the reads of `load(kernel, row, step)`."""
 
     length: int
@@ -62,18 +62,18 @@ class Sink(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Table:
+class ArenaTable:
     """Rows of records in the arena, with an array for each word."""
 
     arrays: tuple[Instruction, ...]
 
     @staticmethod
-    def of(words: Sequence[DType], rows: int, length: int) -> Table:
-        return Table(tuple(workspace("records", word, rows, length) for word in words))
+    def of(words: Sequence[DType], rows: int, length: int) -> ArenaTable:
+        return ArenaTable(tuple(workspace("records", word, rows, length) for word in words))
 
     @property
-    def source(self) -> Source:
-        return Source(self.arrays[0].dims[1], self.load, self.accesses)
+    def source(self) -> RecordSource:
+        return RecordSource(self.arrays[0].dims[1], self.load, self.accesses)
 
     @property
     def sink(self) -> Sink:
@@ -106,18 +106,18 @@ class Sorter:
             size //= 2
         return size
 
-    def schedule(self, source: Source, sink: Sink) -> Schedule:
+    def schedule(self, source: RecordSource, sink: Sink) -> Schedule:
         length, kept, capacity = source.length, sink.length, self.capacity
         if length <= LONGEST_IN_THREAD:
             return self._in_threads(source, sink)
         heat = min(capacity, max(_LEAST_HEAT, power_of_two_above(_HEAT_PER_WINNER * kept)))
         if 4 * kept <= heat and length > min(capacity, 4 * heat):  # only the best of each heat go on
-            winners = Table.of(self.order.words, self.rows, length // heat * kept + min(kept, length % heat))
+            winners = ArenaTable.of(self.order.words, self.rows, length // heat * kept + min(kept, length % heat))
             phases = self._in_groups(source, winners.sink, heat, kept), self.schedule(winners.source, sink)
             return allocate(Storage.ARENA, winners.arrays, *in_turn(*phases))
         if length <= capacity:
             return self._in_groups(source, sink, size := power_of_two_above(length), min(size, kept))
-        table, bits = Table.of(self.order.words, self.rows, length), capacity.bit_length() - 1
+        table, bits = ArenaTable.of(self.order.words, self.rows, length), capacity.bit_length() - 1
         steps, levels = [self._in_groups(source, table.sink, capacity, capacity)], (length - 1).bit_length()
         for level in range(bits + 1, levels + 1):
             lows = range(level - _ROUNDS, bits - _ROUNDS, -_ROUNDS)
@@ -134,7 +134,7 @@ class Sorter:
             held[low], held[high] = self.order.ordered(kernel, row, held[low], held[high])
         return held
 
-    def _in_threads(self, source: Source, sink: Sink) -> Schedule:
+    def _in_threads(self, source: RecordSource, sink: Sink) -> Schedule:
         teams = Teams.of(self.gpu, self.rows)
 
         def emit(kernel: GpuKernel, site: Site) -> None:
@@ -147,7 +147,7 @@ class Sorter:
         accesses = source.accesses(teams.task, step, teams.is_real), sink.accesses(teams.task, rank, teams.is_real)
         return teams.schedule(Primitive("sorting network in registers", emit, (step,), *accesses, 4 * source.length))
 
-    def _in_groups(self, source: Source, sink: Sink, size: int, kept: int, merging: bool = False) -> Schedule:
+    def _in_groups(self, source: RecordSource, sink: Sink, size: int, kept: int, merging: bool = False) -> Schedule:
         """Sort each chunk of `size` records, and pass on its first `kept`. If `merging`, the chunks are bitonic."""
         chunks, bits = (
             -(-(min(source.length, sink.length) if merging else source.length) // size),
@@ -207,7 +207,7 @@ class Sorter:
         cycles = 4 * _HELD * (bits if merging else bits * (bits + 1) // 2)
         return teams.schedule(Primitive(name, emit, (counter("record", _HELD),), reads, writes, cycles), shared)
 
-    def _across_groups(self, table: Table, low: int, mirror: bool) -> Schedule:
+    def _across_groups(self, table: ArenaTable, low: int, mirror: bool) -> Schedule:
         """The three rounds from bit `low` of the position up, in place."""
         source = table.source
         threads = -(-source.length // (_HELD << low)) << low
@@ -242,7 +242,7 @@ def _places(thread: Value, low: Value, mirror: bool) -> list[Value]:
     return [halves[number >= _HELD // 2] | thread.like(number) << low for number in range(_HELD)]
 
 
-def _padded_load(kernel: GpuKernel, source: Source, row: Expr, step: Expr) -> Record:
+def _padded_load(kernel: GpuKernel, source: RecordSource, row: Expr, step: Expr) -> Record:
     record = source.load(kernel, row, kernel.indices.clamped(step, 0, source.length - 1))
     if step.high < source.length:
         return record

@@ -6,7 +6,7 @@ Each array has the batch as its last dimension. No lane's result depends on its 
 from __future__ import annotations
 
 from emitters.heroes.decompose import householder, jacobi
-from emitters.heroes.decompose.lanes import Batch, Matrix
+from emitters.heroes.decompose.lanes import LaneBatch, Matrix
 from emitters.heroes.solo import live_results, sole_hero
 from emitters.ir.backend import Backend, Emitter
 from emitters.ir.building import allocate, below, counter, groups, workspace
@@ -44,7 +44,7 @@ def plan(fusion: Fusion, backend: Backend) -> KernelPlan | Refusal:
     def emit(kernel: KernelBuilder, site: Site) -> None:
         first = kernel.indices.clamped(site(group) * lanes, 0, max(0, count - lanes))
         core(
-            Batch(
+            LaneBatch(
                 kernel,
                 op,
                 results,

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from emitters.heroes.decompose.lanes import Batch, Matrix
+from emitters.heroes.decompose.lanes import LaneBatch, Matrix
 from emitters.values.builder import Value
 from emitters.values.elemental.bits import with_sign
 from emitters.values.number import multiply_add
 from indexing.expr import Expr
 
 
-def factorise(batch: Batch) -> None:
+def factorise(batch: LaneBatch) -> None:
     (rows, columns), (a, _, taus) = batch.dims, batch.matrices
     batch.fill(a, lambda i, j: batch.given(0, i, j))
     with batch.kernel.loop(0, min(rows, columns)) as j:
@@ -24,7 +24,7 @@ def factorise(batch: Batch) -> None:
     batch.write(1, lambda j: taus[0, j])
 
 
-def multiply_out(batch: Batch) -> None:
+def multiply_out(batch: LaneBatch) -> None:
     """The leading columns of the product of the reflections, from the last reflection to the first."""
     (rows, _), (a, _, _), kernel, count = batch.dims, batch.matrices, batch.kernel, batch.op.operands[1].dims[0]
     value = kernel.indices.value
@@ -45,7 +45,7 @@ def multiply_out(batch: Batch) -> None:
     batch.write(0, lambda i, j: a[i, j])
 
 
-def _reflect(batch: Batch, a: Matrix, j: Expr, tau: Value) -> None:
+def _reflect(batch: LaneBatch, a: Matrix, j: Expr, tau: Value) -> None:
     """Apply the reflection whose vector is 1 and then column `j` below the diagonal, to the columns after it."""
     rows, columns = batch.dims
     with batch.kernel.loop(j + 1, columns) as k:

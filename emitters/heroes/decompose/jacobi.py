@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from emitters.heroes.decompose.lanes import Batch, Matrix, powers_around
+from emitters.heroes.decompose.lanes import LaneBatch, Matrix, powers_around
 from emitters.values.builder import Value
 from emitters.values.elemental.bits import with_sign
 from emitters.values.number import multiply_add
@@ -21,7 +21,7 @@ from indexing.expr import Expr
 _MOST_SWEEPS = 40  # convergence is quadratic, and takes under 15
 
 
-def eigenvalues(batch: Batch) -> None:
+def eigenvalues(batch: LaneBatch) -> None:
     """Of the lower triangle, in ascending order, with the vectors as columns."""
     (size, _), (a, vectors, scalars), kernel = batch.dims, batch.matrices, batch.kernel
 
@@ -47,7 +47,7 @@ def eigenvalues(batch: Batch) -> None:
     batch.write(2, lambda: (failed | ~finite).to(S32))
 
 
-def singular_values(batch: Batch) -> None:
+def singular_values(batch: LaneBatch) -> None:
     """In descending order. The other results are V, and A V times some scale, whose columns are orthogonal."""
     (rows, columns), (a, vectors, scalars) = batch.dims, batch.matrices
 
@@ -70,7 +70,7 @@ def singular_values(batch: Batch) -> None:
     batch.write(3, lambda: (failed | ~finite).to(S32))
 
 
-def _load_scaled(batch: Batch, element: Callable[[Expr, Expr], Value]) -> tuple[Value, Value]:
+def _load_scaled(batch: LaneBatch, element: Callable[[Expr, Expr], Value]) -> tuple[Value, Value]:
     """Bring the largest element near 1. Gives the factor that undoes it, and whether all elements are finite."""
     (rows, columns), (a, _, _) = batch.dims, batch.matrices
     batch.fill(a, element)
@@ -81,7 +81,7 @@ def _load_scaled(batch: Batch, element: Callable[[Expr, Expr], Value]) -> tuple[
 
 
 def _sweep(
-    batch: Batch,
+    batch: LaneBatch,
     block: Callable[[Expr, Expr], Sequence[Value]],
     rotate: Callable[[Expr, Expr, Value, Value, Value], None],
     vectors: Sequence[Matrix],
@@ -133,12 +133,12 @@ def _rotated(x: Value, y: Value, cosine: Value, sine: Value) -> tuple[Value, Val
     return multiply_add(x, cosine, y * -sine), multiply_add(y, cosine, x * sine)
 
 
-def _rotate_columns(batch: Batch, matrix: Matrix, p: Expr, q: Expr, cosine: Value, sine: Value) -> None:
+def _rotate_columns(batch: LaneBatch, matrix: Matrix, p: Expr, q: Expr, cosine: Value, sine: Value) -> None:
     with batch.kernel.loop(0, matrix.rows) as k:
         matrix[k, p], matrix[k, q] = _rotated(matrix[k, p], matrix[k, q], cosine, sine)
 
 
-def _sort(batch: Batch, matrices: Sequence[Matrix], wrong_order: str) -> None:
+def _sort(batch: LaneBatch, matrices: Sequence[Matrix], wrong_order: str) -> None:
     """The first row of scalars, and the columns of `matrices` with it."""
     kernel, size, keys = batch.kernel, batch.dims[1], batch.matrices[2]
 

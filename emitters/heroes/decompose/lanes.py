@@ -36,7 +36,7 @@ class Matrix:
 
 
 @frozen
-class Batch:
+class LaneBatch:
     """The matrices from `first` on. If there are fewer than `lanes`, the last one fills the rest.
 
     `matrices` are one like the operand, a square one for the vectors of Jacobi's methods, and three rows of scalars.

@@ -22,7 +22,7 @@ from emitters.values.indices import lane
 from emitters.values.kernel import KernelBuilder
 from emitters.values.site import Site
 from hlo.dtypes import DType
-from hlo.fourier import Side, sides_of
+from hlo.fourier import SignalArray, sides_of
 from hlo.frozen import frozen
 from hlo.ir import Instruction
 from indexing.expr import ZERO, Expr, constant
@@ -85,7 +85,7 @@ def plan(fusion: Fusion, backend: Backend) -> KernelPlan | Refusal:
     signal = counter("signal", lanes * own.blocks)
     position = own.start(group, 0) + signal
 
-    def accesses(side: Side, arrays: Iterable[Instruction]) -> list[Access]:
+    def accesses(side: SignalArray, arrays: Iterable[Instruction]) -> list[Access]:
         indices = element_indices(side, number * run + position, counter("point", side.length))
         return [Access(array, index, (below(position, run),)) for array in arrays for index in indices]
 
@@ -102,7 +102,7 @@ def plan(fusion: Fusion, backend: Backend) -> KernelPlan | Refusal:
     return KernelPlan(fusion, op, schedule, "it is a Fourier transform")
 
 
-def _points(sides: Sequence[Side]) -> int:
+def _points(sides: Sequence[SignalArray]) -> int:
     """A real signal of twice as many samples counts as so many complex ones."""
     return max(side.length for side in sides) * min(side.parts for side in sides) // 2
 
@@ -127,7 +127,7 @@ def _choose_groups(op: Instruction, config: Config) -> _Groups:
     return _Groups(run, lanes, min(range(wanted, min(2 * wanted, most + 1)), key=lambda blocks: -vectors % blocks))
 
 
-def _lane_order(sides: Sequence[Side], lanes: int, dtype: DType) -> Expr:
+def _lane_order(sides: Sequence[SignalArray], lanes: int, dtype: DType) -> Expr:
     """The signal in each lane. Between interleaved arrays it is the one that needs no shuffle across 128 bits."""
     unit, own = square_side(dtype), lane(lanes)
     if lanes <= unit or not all(side.interleaved and not is_tiled(side, lanes) for side in sides):
@@ -155,7 +155,7 @@ def _transform(
     reads_directly = is_direct and not is_tiled(given, lanes) and min(passes, default=1) <= _LARGEST_OWN_RADIX
     writes_directly = is_direct and not is_tiled(made, lanes) and max(passes, default=1) <= _LARGEST_OWN_RADIX
 
-    def copy(side: Side, tiles: Callable[[_Block], None], sample: Callable[[_Block, Expr], None]) -> None:
+    def copy(side: SignalArray, tiles: Callable[[_Block], None], sample: Callable[[_Block, Expr], None]) -> None:
         if is_tiled(side, lanes):
             with kernel.loop(0, own.blocks) as k:
                 tiles(block(k))

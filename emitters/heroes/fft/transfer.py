@@ -15,7 +15,7 @@ from emitters.values.builder.memory import Memory
 from emitters.values.indices import lane, lanes_of
 from emitters.values.kernel import KernelBuilder
 from emitters.values.number import Number
-from hlo.fourier import Side
+from hlo.fourier import SignalArray
 from hlo.frozen import frozen
 from hlo.ir import Instruction
 from indexing.expr import Expr, Index
@@ -49,12 +49,12 @@ class Signals:
             self.store_slot(point * len(number.parts) + part, value)
 
 
-def is_tiled(side: Side, lanes: int) -> bool:
+def is_tiled(side: SignalArray, lanes: int) -> bool:
     """Whether each signal is contiguous, so that square tiles are transposed on the way."""
     return math.prod(side.dims[side.axis + 1 :]) == 1 and side.array_dims[side.axis] >= lanes > 1
 
 
-def element_indices(side: Side, signal: Expr, point: Expr) -> list[Index]:
+def element_indices(side: SignalArray, signal: Expr, point: Expr) -> list[Index]:
     """Where one array holds a sample: at two places if its parts are interleaved."""
     index = index_along(side.dims, side.axis, signal, point)
     return [(*index[:-1], index[-1] * 2 + part) for part in (0, 1)] if side.interleaved else [index]
@@ -66,7 +66,7 @@ class Terminal:
 
     kernel: KernelBuilder
     arrays: Sequence[Instruction | None]
-    side: Side
+    side: SignalArray
     first: Expr
     order: Expr
     divisor: int = 1

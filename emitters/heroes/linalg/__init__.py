@@ -152,14 +152,14 @@ def _emit_task(
     together = matrices(lane(count))
     with interleaved(together, matrices, copies, count) if copies else nullcontext(together) as view:
         if op.opcode == "triangular_solve":
-            _solve(tasks, solve.System(view), own, strip)
+            _solve(tasks, solve.TriangularSystem(view), own, strip)
         elif own:
             (lu.in_loops if op.opcode == "getrf" else cholesky.in_loops)(view, own, tasks.lanes)
         else:
             (lu.unrolled if op.opcode == "getrf" else cholesky.unrolled)(view)
 
 
-def _solve(tasks: Tasks, system: solve.System, workspace: Workspace | None, strip: Expr) -> None:
+def _solve(tasks: Tasks, system: solve.TriangularSystem, workspace: Workspace | None, strip: Expr) -> None:
     kernel, columns, lanes = system.matrices.kernel, tasks.columns, tasks.lanes
     first = kernel.indices.clamped(strip * columns, 0, solve.right_hand_sides(tasks.op) - columns)
     if workspace is None:

@@ -31,7 +31,7 @@ def _row(op: Instruction, row: Position) -> Expr:
 
 
 @frozen
-class System:
+class TriangularSystem:
     """L X = B, where L is lower triangular."""
 
     matrices: Matrices
@@ -55,7 +55,7 @@ class System:
         self.matrices.store((*place_of(self.matrices.op, row, column), value) for row, column, value in elements)
 
 
-def unrolled(system: System, columns: Iterable[Position]) -> None:
+def unrolled(system: TriangularSystem, columns: Iterable[Position]) -> None:
     elements: list[tuple[Position, Position, Number]] = []
     for column in columns:
         solved: list[Number] = []
@@ -68,7 +68,7 @@ def unrolled(system: System, columns: Iterable[Position]) -> None:
     system.store(elements)
 
 
-def in_blocks(system: System, solved: Workspace, first: Expr, columns: int, height: int) -> None:
+def in_blocks(system: TriangularSystem, solved: Workspace, first: Expr, columns: int, height: int) -> None:
     """A strip of right-hand sides, one in each lane, or a single one of interleaved matrices.
 
     A block of `height` rows stays in registers while the rows that are solved pass by.

@@ -14,11 +14,11 @@ from dataclasses import replace
 from functools import cached_property
 
 from emitters.heroes.nanokernel import isa
-from emitters.heroes.nanokernel.brgemm import Arguments, Brgemm, Loop
+from emitters.heroes.nanokernel.brgemm import Arguments, Brgemm, DepthLoop
 from emitters.heroes.nanokernel.epilogue import assume_in_step, epilogue_accesses, write_results
-from emitters.heroes.nanokernel.isa import Block
+from emitters.heroes.nanokernel.isa import RegisterBlock
 from emitters.heroes.nanokernel.layout import a_places
-from emitters.heroes.nanokernel.operands import Place, runs, source_of
+from emitters.heroes.nanokernel.operands import OperandPlace, runs, source_of
 from emitters.heroes.nanokernel.packing import CHUNK, Packer, window_start
 from emitters.heroes.nanokernel.product import Operand, Product, dot_product, extent
 from emitters.ir.accesses import trace
@@ -92,7 +92,7 @@ class Factor:
     """One of the two products, with where its A lies."""
 
     product: Product
-    a: Place
+    a: OperandPlace
     brgemm: Brgemm
 
     @property
@@ -117,7 +117,7 @@ class Attention:
     cycles: float
 
     @property
-    def block(self) -> Block:
+    def block(self) -> RegisterBlock:
         return self.scoring.brgemm.block
 
     @property
@@ -168,14 +168,14 @@ def plan_attention(fusion: Fusion, backend: Backend) -> Schedule:
     products = [replace(p, a=p.a.converted(dtype), b=p.b.converted(dtype)) for p in (found.scoring, found.mixing)]
     batches, keys, queries, features = found.scoring.sizes
 
-    def cycles(product: Product, block: Block) -> float:
+    def cycles(product: Product, block: RegisterBlock) -> float:
         _, rows, columns, depth = product.sizes
         return batches * -(-rows // block.rows) * -(-columns // block.columns) * depth * block.cycles
 
-    def side(product: Product, block: Block) -> Factor:
+    def side(product: Product, block: RegisterBlock) -> Factor:
         places = (each for each in a_places(product, multiplier, fusion, config) if len(each.loops) == 1)
         place = min(places, key=lambda each: each.cost(cycles(product, block)))
-        return Factor(product, place.place, Brgemm(block, (Loop(*place.loops[0], block.columns),)))
+        return Factor(product, place.place, Brgemm(block, (DepthLoop(*place.loops[0], block.columns),)))
 
     pairs = zip(*(isa.blocks(multiplier, product.sizes[1], queries, config) for product in products), strict=True)
     blocks = min(pairs, key=lambda pair: sum(map(cycles, products, pair)))

@@ -13,8 +13,8 @@ from functools import cached_property
 
 from emitters.heroes.nanokernel import isa
 from emitters.heroes.nanokernel.attention import farthest
-from emitters.heroes.nanokernel.brgemm import Arguments, Brgemm, Loop
-from emitters.heroes.nanokernel.isa import Block
+from emitters.heroes.nanokernel.brgemm import Arguments, Brgemm, DepthLoop
+from emitters.heroes.nanokernel.isa import RegisterBlock
 from emitters.heroes.nanokernel.operands import runs, source_of
 from emitters.heroes.nanokernel.packing import CHUNK, Packer, window_start
 from emitters.heroes.nanokernel.product import product_of
@@ -50,7 +50,7 @@ _ELEMENTWISE_CYCLES = 24  # for each vector of scores
 
 
 @frozen
-class Pass:
+class KeyPass:
     """One walk along the keys: it computes `dots`, and then `reductions`, and keeps some values for later."""
 
     dots: Sequence[Instruction]
@@ -77,18 +77,18 @@ class Gradient:
         self.slots: dict[Instruction, int] = {}
         self.passes = self._passes()
 
-    def block_for(self, columns: int) -> Block:
+    def block_for(self, columns: int) -> RegisterBlock:
         multiplier, target = isa.FMA_F64 if self.dtype is F64 else isa.FMA_F32, self.config.target
         lanes, spare = target.vector_bytes // self.dtype.bytes, not isa.fuses(self.config)
         widths = range(1, min(_MOST_VECTORS, -(-columns // lanes)) + 1)
-        blocks = (Block(multiplier, rows, vectors, lanes) for vectors in widths for rows in _HEIGHTS)
+        blocks = (RegisterBlock(multiplier, rows, vectors, lanes) for vectors in widths for rows in _HEIGHTS)
         fitting = (block for block in blocks if block.registers + spare <= target.vector_registers)
         return min(fitting, key=lambda block: -(-columns // block.columns) * block.cycles / block.rows)
 
     def weights_of(self, dot: Instruction) -> Instruction:
         return dot.operands[dot in self.mixing]
 
-    def _passes(self) -> list[Pass]:
+    def _passes(self) -> list[KeyPass]:
         """Also gives each value that is kept a slot, which a value that has died may have held."""
         levels = dict.fromkeys(self.op.operands, 0)
         for step in self.steps:
@@ -113,7 +113,7 @@ class Gradient:
             later = {value for each, _ in loads[number + 1 :] for value in each}
             dots = [place(dot) for dot in loaded if dot not in self.slots]
             held = {slot: value for slot, value in held.items() if value in later}
-            passes.append(Pass(dots, loaded, [place(s) for s in reached if s in later and s not in self.slots], own))
+            passes.append(KeyPass(dots, loaded, [place(s) for s in reached if s in later and s not in self.slots], own))
         return passes
 
     @cached_property
@@ -270,7 +270,7 @@ class _Panel:
                     lambda panel, k, shape=packed.shape: offset_in(shape, (panel, k, ZERO)),  # type: ignore[misc]
                 )  # fmt: skip
 
-    def _walk(self, this: Pass, reach: Value, then: Callable[[Expr, Expr], None] | None = None) -> None:
+    def _walk(self, this: KeyPass, reach: Value, then: Callable[[Expr, Expr], None] | None = None) -> None:
         """`then` gets the first key and the count of each block, whose weights are in scratch."""
         kernel, g = self.kernel, self.g
         monoids, stop = list(map(Monoid.of, this.reductions)), kernel.indices.bind(reach, 1, g.keys)
@@ -295,7 +295,7 @@ class _Panel:
         for monoid, total in zip(monoids, totals, strict=True):
             self.scratch["reduced", monoid.instruction].store((self.lanes,), monoid.finish(kernel, [total])[0])
 
-    def _row(self, this: Pass, first: Expr, row: Expr, is_last: bool) -> list[Value]:
+    def _row(self, this: KeyPass, first: Expr, row: Expr, is_last: bool) -> list[Value]:
         """For one key, what the pass reduces."""
         kernel, g, key = self.kernel, self.g, first + row
         index: Index = (*self.batch, key, self.left + self.lanes)
@@ -345,11 +345,11 @@ class _Panel:
                 self._call(block, a, b, c, self.width - done, constant(1))
 
     def _call(
-        self, block: Block, a: tuple[Memory, list[Expr], int], b: tuple[Memory, Expr], c: tuple[Memory, Expr],
+        self, block: RegisterBlock, a: tuple[Memory, list[Expr], int], b: tuple[Memory, Expr], c: tuple[Memory, Expr],
         trips: Expr, resume: Expr,
     ) -> None:  # fmt: skip
         """A has its rows and its stride along the depth. C starts from zero where `resume` is 0."""
         value = self.kernel.indices.value
         scalars = value(b[1]), value(c[1]), value(trips), value(resume) > 0
         arguments = Arguments(a[0], b[0], c[0], *scalars, list(map(value, a[1])))
-        Brgemm(block, (Loop(0, a[2], block.columns),)).call(self.kernel.builder, arguments)
+        Brgemm(block, (DepthLoop(0, a[2], block.columns),)).call(self.kernel.builder, arguments)

@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 from mlir import ir
 
-from emitters.heroes.nanokernel.isa import TILE_ROWS, Block
+from emitters.heroes.nanokernel.isa import TILE_ROWS, RegisterBlock
 from emitters.values.builder import INDEX, Builder, Value
 from emitters.values.builder.marks import NANOKERNEL
 from emitters.values.builder.memory import Memory
@@ -29,7 +29,7 @@ from hlo.frozen import frozen
 _SHORT_LOOP = 4  # an innermost loop of at most this many steps keeps its size, so that LLVM can unroll it
 
 
-class Loop(NamedTuple):
+class DepthLoop(NamedTuple):
     """`size` groups along the depth, with the elements that A and B advance by."""
 
     size: int
@@ -55,8 +55,8 @@ class Brgemm:
     `member_stride` separates the members of a group in B. `row_stride` separates the rows of an AMX tile of A.
     """
 
-    block: Block
-    loops: tuple[Loop, ...]
+    block: RegisterBlock
+    loops: tuple[DepthLoop, ...]
     member_stride: int = 1
     row_stride: int = 1
 

@@ -101,7 +101,9 @@ class Gemm:
         layout = self.layout
         stride = layout.panels.stride if layout.panels else self.packed.dims[2]
         depth = layout.depth[self.blocking.level :]
-        loops = [brgemm.Loop(*run, stride * math.prod(r.size for r in depth[n + 1 :])) for n, run in enumerate(depth)]
+        loops = [
+            brgemm.DepthLoop(*run, stride * math.prod(r.size for r in depth[n + 1 :])) for n, run in enumerate(depth)
+        ]
         rows = runs(layout.a.offset, layout.product.rows) if layout.block.multiplier.tiles else None
         member_stride = layout.panels.member_stride if layout.panels else 1
         return Brgemm(layout.block, tuple(loops), member_stride, rows[0].stride if rows else 1)

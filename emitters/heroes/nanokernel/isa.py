@@ -100,7 +100,7 @@ def _fits(dtype: DType, into: DType) -> bool:
 
 
 @frozen
-class Block:
+class RegisterBlock:
     """The accumulators of one nanokernel: `rows` by `vectors` registers of `lanes` each."""
 
     multiplier: Multiplier
@@ -127,22 +127,22 @@ class Block:
         return max(limits) + sum(limits) / 32  # a limit that is nearly reached costs something too
 
 
-def blocks(multiplier: Multiplier, rows: int, columns: int, config: Config) -> Iterator[Block]:
+def blocks(multiplier: Multiplier, rows: int, columns: int, config: Config) -> Iterator[RegisterBlock]:
     """For each width worth trying on a product of this size, the tallest block that does not spill."""
     target: Target = config.target
     lanes = target.vector_bytes // multiplier.accumulator.bytes
     if multiplier.tiles:  # four tiles of accumulators, two of A and two of B are all eight
         if rows >= 2 * TILE_ROWS:
-            yield Block(multiplier, 2 * TILE_ROWS, 2, lanes)
+            yield RegisterBlock(multiplier, 2 * TILE_ROWS, 2, lanes)
         return
     # A product that is rounded before it is added needs a register to pass through.
     rounded = multiplier.accumulator.is_float and not fuses(config) and not multiplier.spare
     step = 2 if multiplier.pairs_vectors else 1
     for vectors in range(step, min(_MOST_VECTORS, -(-columns // lanes)) + 1, step):
         heights = range(min(rows, _MOST_ROWS), 0, -1)
-        fitting = (Block(multiplier, height, vectors, lanes) for height in heights)
+        fitting = (RegisterBlock(multiplier, height, vectors, lanes) for height in heights)
         if block := next((b for b in fitting if b.registers + rounded <= target.vector_registers), None):
-            yield Block(multiplier, -(-rows // -(-rows // block.rows)), vectors, lanes)
+            yield RegisterBlock(multiplier, -(-rows // -(-rows // block.rows)), vectors, lanes)
 
 
 def fuses(config: Config) -> bool:

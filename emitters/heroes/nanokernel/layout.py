@@ -12,8 +12,17 @@ from typing import NamedTuple
 
 from emitters.heroes.nanokernel import isa
 from emitters.heroes.nanokernel.epilogue import UNSIGNED_OFFSET
-from emitters.heroes.nanokernel.isa import Block, Multiplier
-from emitters.heroes.nanokernel.operands import Place, Run, Source, in_place, runs, source_of, staged, stride_penalty
+from emitters.heroes.nanokernel.isa import Multiplier, RegisterBlock
+from emitters.heroes.nanokernel.operands import (
+    OperandLoad,
+    OperandPlace,
+    Run,
+    in_place,
+    runs,
+    source_of,
+    staged,
+    stride_penalty,
+)
 from emitters.heroes.nanokernel.packing import CHUNK
 from emitters.heroes.nanokernel.product import Axes, Operand, Product, accumulator_of, product_of, spread
 from emitters.ir.backend import Backend
@@ -36,7 +45,7 @@ _TYPICAL_DEPTH = 512  # of a cache block
 class Panels(NamedTuple):
     """B where it lies, with the strides between groups along the depth and between the members of a group."""
 
-    place: Place
+    place: OperandPlace
     stride: int
     member_stride: int
 
@@ -44,7 +53,7 @@ class Panels(NamedTuple):
 class Rows(NamedTuple):
     """One way to read A: its `loops` along the depth, its factor on the nanokernel's time, and its own cycles."""
 
-    place: Place
+    place: OperandPlace
     loops: tuple[Run, ...]
     penalty: float
     staging: float
@@ -61,8 +70,8 @@ class Layout:
     """
 
     product: Product
-    block: Block
-    a: Place
+    block: RegisterBlock
+    a: OperandPlace
     depth: tuple[Run, ...]
     panels: Panels | None
     transposes_b: bool
@@ -90,7 +99,7 @@ def choose_layout(fusion: Fusion, backend: Backend, prepacked: Instruction | Non
 def layouts(
     product: Product,
     multiplier: Multiplier,
-    source: Source,
+    source: OperandLoad,
     result: Expr,
     fusion: Fusion,
     backend: Backend,
@@ -156,7 +165,7 @@ def _offset(a: Operand) -> Operand:
     return replace(a, array=ops.elementwise("xor", unsigned, ops.full(unsigned.shape, UNSIGNED_OFFSET)))
 
 
-def _column_choices(product: Product, source: Source, result: Expr) -> Iterator[Product]:
+def _column_choices(product: Product, source: OperandLoad, result: Expr) -> Iterator[Product]:
     """All the columns, and then only as many of their axes as are contiguous in both B and C."""
     yield product
     for count in range(len(product.columns), 0, -1):
@@ -172,14 +181,14 @@ def _is_contiguous(loops: list[Run] | None, width: int) -> bool:
     return loops is not None and loops[-1].stride == 1 and (len(loops) == 1 or loops[-1].size % width == 0)
 
 
-def _vector_cost(loops: list[Run] | None, block: Block) -> float:
+def _vector_cost(loops: list[Run] | None, block: RegisterBlock) -> float:
     """Of moving one vector of a panel's row, if its columns lie like `loops`."""
     if loops is None or (len(loops) > 1 and loops[-1].size % block.columns):
         return _GATHERED * block.lanes
     return _COPY if abs(loops[-1].stride) <= 1 else _STRIDED * block.lanes
 
 
-def _panels(product: Product, place: Place, block: Block) -> Panels | None:
+def _panels(product: Product, place: OperandPlace, block: RegisterBlock) -> Panels | None:
     """B's strides, if it already lies as the nanokernel reads it."""
     multiplier, (_, _, columns, depth) = block.multiplier, product.sizes
     if columns < block.columns or (multiplier.group == 1 and not _may_be_contiguous(place, product.columns)):
@@ -198,13 +207,13 @@ def _panels(product: Product, place: Place, block: Block) -> Panels | None:
     return Panels(place, offset.coefficient(step), member_stride) if multiplier.flat or member_stride == 1 else None
 
 
-def _may_be_contiguous(place: Place, columns: Axes) -> bool:
+def _may_be_contiguous(place: OperandPlace, columns: Axes) -> bool:
     """Whether B's columns could be contiguous: a cheap test that spares most layouts the full one."""
     found = runs(place.offset, columns)
     return found is None or found[-1].stride == 1
 
 
-def _b_penalty(panels: Panels, block: Block, steps: int, config: Config) -> float:
+def _b_penalty(panels: Panels, block: RegisterBlock, steps: int, config: Config) -> float:
     multiplier = block.multiplier
     if panels.stride == block.columns * multiplier.group:
         return 1

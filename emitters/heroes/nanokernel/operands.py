@@ -27,7 +27,7 @@ class Run(NamedTuple):
 
 
 @frozen
-class Place:
+class OperandPlace:
     """An operand's element is at `offset` in `array`, which is an input unless it is `staged` by this kernel."""
 
     array: Instruction
@@ -35,7 +35,7 @@ class Place:
     staged: bool = False
 
 
-def in_place(operand: Operand, fusion: Fusion) -> Place | None:
+def in_place(operand: Operand, fusion: Fusion) -> OperandPlace | None:
     """Where the operand lies, if it is an input with nothing but its indices changed."""
     array, index = operand.array, operand.index
     while array not in fusion.inputs:
@@ -45,13 +45,13 @@ def in_place(operand: Operand, fusion: Fusion) -> Place | None:
         if array.opcode in ("pad", "concatenate") and (len(reads) != 1 or reads[0].conditions):
             return None
         array, index = array.operands[reads[-1].number], reads[-1].index
-    return Place(array, offset_in(fusion.stored_shape(array), index))
+    return OperandPlace(array, offset_in(fusion.stored_shape(array), index))
 
 
-def staged(operand: Operand) -> Place:
+def staged(operand: Operand) -> OperandPlace:
     """The operand in a temporary of its own: converted, transposed, padded, and with its producers computed."""
     copy = ops.elementwise("copy", operand.array)
-    return Place(copy, offset_in(copy.shape, operand.index), staged=True)
+    return OperandPlace(copy, offset_in(copy.shape, operand.index), staged=True)
 
 
 def runs(offset: Expr, axes: Axes) -> list[Run] | None:
@@ -66,19 +66,19 @@ def runs(offset: Expr, axes: Axes) -> list[Run] | None:
     return found or [Run(1, 1)]
 
 
-class Source(NamedTuple):
+class OperandLoad(NamedTuple):
     """The offset of the largest load behind an operand, if there is one, and whether it is read under conditions."""
 
     offset: Expr | None
     conditional: bool
 
 
-def source_of(operand: Operand, fusion: Fusion) -> Source:
+def source_of(operand: Operand, fusion: Fusion) -> OperandLoad:
     found = trace([(operand.array, operand.index, None)], set(fusion.inputs))
     if not found.loads:
-        return Source(None, False)
+        return OperandLoad(None, False)
     array, index = max(found.loads, key=lambda load: load[0].shape.size)
-    return Source(offset_in(fusion.stored_shape(array), index), bool(found.conditions))
+    return OperandLoad(offset_in(fusion.stored_shape(array), index), bool(found.conditions))
 
 
 def stride_penalty(stride_bytes: int, count: int, target: Target) -> float:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from emitters.heroes.nanokernel.isa import Block
+from emitters.heroes.nanokernel.isa import RegisterBlock
 from emitters.heroes.nanokernel.product import Product
 from emitters.values import shuffles
 from emitters.values.builder import Value
@@ -35,7 +35,7 @@ class Packer:
 
     kernel: KernelBuilder
     product: Product
-    block: Block
+    block: RegisterBlock
     transposes: bool
 
     def pack(

@@ -15,11 +15,11 @@ from emitters.gpu.target import ALIGNMENT
 from emitters.values.builder import Value
 from fusion.gpu.llvm_exits import DYNAMIC_MEMORY
 from fusion.gpu.loops.layout import LoopLaunch, Steps, hosts_of, written_by
-from fusion.gpu.loops.teams import Team
+from fusion.gpu.loops.teams import LoopTeam
 from fusion.gpu.outlining import Prototype
 from fusion.native.pointers import PointerBuilder, pointer_type
 from fusion.native.sequencer import CountingSequencer
-from fusion.planning.program import Buffer, Call, Copy, Loop, Operation, Program, Space
+from fusion.planning.program import Call, Copy, MemorySpace, Operation, Program, ProgramBuffer, While
 from hlo import dtypes
 from hlo.dtypes import S32, S64, DType
 
@@ -148,7 +148,7 @@ class _Grid(_Group):
         return self.group, self.groups
 
 
-_TEAMS = {Team.THREAD: _Thread, Team.GROUP: _Group, Team.GRID: _Grid}
+_TEAMS = {LoopTeam.THREAD: _Thread, LoopTeam.GROUP: _Group, LoopTeam.GRID: _Grid}
 
 
 class _LoopSequencer(CountingSequencer):
@@ -163,12 +163,12 @@ class _LoopSequencer(CountingSequencer):
         super().__init__(builder := team.builder, program)
         self.team, self.program, self.steps, self.step_function = team, program, steps, step_function
         self.launch = launch = team.launch
-        self.pending: dict[Buffer, bool] = {}  # the units touched since the last barrier, and whether they were written
+        self.pending: dict[ProgramBuffer, bool] = {}  # units touched since the last barrier, and if written
         self.given = dict(zip(launch.arguments, builder.arguments, strict=False))
         self.private = {unit: builder.alloca(unit.bytes, ALIGNMENT) for unit in launch.private}
         self.addresses = self.given | self.private
         for unit in launch.units.values():
-            if self.places[unit].within is Space.GLOBAL:
+            if self.places[unit].within is MemorySpace.GLOBAL:
                 self.addresses[unit] = builder.address_of(constant(self.places[unit].position))
         if launch.shared:
             name = {"global_name": ir.FlatSymbolRefAttr.get(DYNAMIC_MEMORY)}
@@ -200,7 +200,7 @@ class _LoopSequencer(CountingSequencer):
 
     # Barriers
 
-    def _touch(self, read: Iterable[Buffer], written: Iterable[Buffer]) -> None:
+    def _touch(self, read: Iterable[ProgramBuffer], written: Iterable[ProgramBuffer]) -> None:
         units = self.launch.units
         touched = {units[buffer]: False for buffer in read} | {units[buffer]: True for buffer in written}
         touched = {u: writes for u, writes in touched.items() if u in self.launch.written and u not in self.private}
@@ -208,13 +208,13 @@ class _LoopSequencer(CountingSequencer):
             self._settle()
         self.pending |= {unit: writes or self.pending.get(unit, False) for unit, writes in touched.items()}
 
-    def _overlap(self, first: Buffer, second: Buffer) -> bool:
+    def _overlap(self, first: ProgramBuffer, second: ProgramBuffer) -> bool:
         """Within a trip, a rotation only permutes buffers that are all live, and so apart."""
         if any(unit in self.launch.shared or unit in self.launch.spilled for unit in (first, second)):
             return first is second
         first, second = (hosts_of(unit, self.program)[-1] for unit in (first, second))
         a, b = self.places[first], self.places[second]
-        packed = a.within is Space.ARENA and b.within is Space.ARENA
+        packed = a.within is MemorySpace.ARENA and b.within is MemorySpace.ARENA
         return first is second or (packed and -second.bytes < b.position - a.position < first.bytes)
 
     def _settle(self) -> None:
@@ -224,7 +224,7 @@ class _LoopSequencer(CountingSequencer):
 
     # Operations
 
-    def _address(self, buffer: Buffer) -> ir.Value:
+    def _address(self, buffer: ProgramBuffer) -> ir.Value:
         base, offset = self._base(buffer)
         return self.builder.offset(self.addresses[base], offset)
 
@@ -239,11 +239,11 @@ class _LoopSequencer(CountingSequencer):
                 self._operation(operation)
         self._settle()
 
-    def _loop(self, loop: Loop) -> None:
+    def _loop(self, loop: While) -> None:
         self._settle()
         super()._loop(loop)
 
-    def _read(self, buffer: Buffer, dtype: DType) -> Value:
+    def _read(self, buffer: ProgramBuffer, dtype: DType) -> Value:
         self._touch([buffer], [])
         value = self.builder.load(self._address(buffer), dtype)
         self._settle()
@@ -264,29 +264,33 @@ class _LoopSequencer(CountingSequencer):
 
         if step.is_joint:
             team.jointly(groups, threads, run)
-            if self.launch.team is Team.GROUP:
+            if self.launch.team is LoopTeam.GROUP:
                 self.pending = {}
-        elif replicated or self.launch.team is Team.THREAD:
+        elif replicated or self.launch.team is LoopTeam.THREAD:
             team.alone(groups, lambda group: run(group, group.like(0)), step.size)
         else:
             team.share_out(groups * threads, lambda at: run(at / threads, at % threads))
 
     # Copies
 
-    def _is_private(self, buffer: Buffer) -> bool:
+    def _is_private(self, buffer: ProgramBuffer) -> bool:
         return self.launch.units[buffer] in self.private
 
-    def _by(self, target: Buffer) -> Callable[[int, Callable[[Value], None]], None]:
+    def _by(self, target: ProgramBuffer) -> Callable[[int, Callable[[Value], None]], None]:
         return self.team.alone if self._is_private(target) else self.team.share_out
 
-    def _from(self, source: Buffer) -> Callable[[int, Callable[[Value], None]], None]:
+    def _from(self, source: ProgramBuffer) -> Callable[[int, Callable[[Value], None]], None]:
         """One member copies all of a private unit, which an index that varies would keep out of registers."""
         if not self._is_private(source):
             return self.team.share_out
         return lambda count, emit: self.team.share_out(1, lambda _: self.team.alone(count, emit))
 
     def _move(
-        self, target: ir.Value, source: ir.Value, like: Buffer, by: Callable[[int, Callable[[Value], None]], None]
+        self,
+        target: ir.Value,
+        source: ir.Value,
+        like: ProgramBuffer,
+        by: Callable[[int, Callable[[Value], None]], None],
     ) -> None:
         self._in_words([target, source], like.bytes, like.element_bytes, 1, by)
 

@@ -12,9 +12,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from emitters.gpu.target import ALIGNMENT, THREADS, GpuTarget
-from fusion.gpu.loops.teams import Team, executed
+from fusion.gpu.loops.teams import LoopTeam, executed
 from fusion.gpu.outlining import Prototype
-from fusion.planning.program import Buffer, Call, Copy, Loop, Operation, Program, Space, buffers_of, walk
+from fusion.planning.program import Call, Copy, MemorySpace, Operation, Program, ProgramBuffer, While, buffers_of, walk
 from indexing.rounding import round_up
 
 # Estimates.
@@ -26,7 +26,7 @@ _MOST_THREADS = 512  # in a group, which leaves each 128 registers
 _MOST_SPILLED_BYTES = 256 << 20
 
 # For each launch of a call: its prototype, and the buffers that it takes.
-Steps = Mapping[Call, Sequence[tuple[Prototype, Sequence[Buffer]]]]
+Steps = Mapping[Call, Sequence[tuple[Prototype, Sequence[ProgramBuffer]]]]
 
 
 @dataclass(eq=False)
@@ -37,42 +37,42 @@ class LoopLaunch:
     a team's `spill_bytes` of the area. The area of a grid is its barrier's counter, which must start at zero.
     """
 
-    loop: Loop
-    team: Team
-    units: Mapping[Buffer, Buffer]
-    written: set[Buffer]
+    loop: While
+    team: LoopTeam
+    units: Mapping[ProgramBuffer, ProgramBuffer]
+    written: set[ProgramBuffer]
     groups: int = 1
     threads: int = 1
-    arguments: list[Buffer] = field(default_factory=list)
-    private: list[Buffer] = field(default_factory=list)
-    shared: dict[Buffer, int] = field(default_factory=dict)
-    spilled: dict[Buffer, int] = field(default_factory=dict)
+    arguments: list[ProgramBuffer] = field(default_factory=list)
+    private: list[ProgramBuffer] = field(default_factory=list)
+    shared: dict[ProgramBuffer, int] = field(default_factory=dict)
+    spilled: dict[ProgramBuffer, int] = field(default_factory=dict)
     workgroup_bytes: int = 0
     spill_bytes: int = 0
 
     @property
     def teams(self) -> int:
-        return (self.groups * (self.threads if self.team is Team.THREAD else 1)) if self.loop.parallel else 1
+        return (self.groups * (self.threads if self.team is LoopTeam.THREAD else 1)) if self.loop.parallel else 1
 
     @property
     def area_bytes(self) -> int:
-        return ALIGNMENT if self.team is Team.GRID else self.teams * self.spill_bytes
+        return ALIGNMENT if self.team is LoopTeam.GRID else self.teams * self.spill_bytes
 
 
-def written_by(operation: Operation) -> Sequence[Buffer]:
+def written_by(operation: Operation) -> Sequence[ProgramBuffer]:
     if isinstance(operation, Call):
         plan, arguments = operation.plan, operation.arguments
         return [*(arguments[n] for n in plan.aliases.values()), *arguments[len(plan.fusion.inputs) :]]
-    if isinstance(operation, Loop):
+    if isinstance(operation, While):
         counter = [operation.parallel.counter] if operation.parallel else []
         return [*counter, *(buffer for cycle in operation.cycles for buffer in cycle)]
     return [operation.target] if isinstance(operation, Copy) else []
 
 
-def hosts_of(buffer: Buffer, program: Program) -> list[Buffer]:
+def hosts_of(buffer: ProgramBuffer, program: Program) -> list[ProgramBuffer]:
     """The buffer, the one that it lies in, and so on."""
     chain = [buffer]
-    while isinstance(host := program.places[chain[-1]].within, Buffer):
+    while isinstance(host := program.places[chain[-1]].within, ProgramBuffer):
         chain.append(host)
     return chain
 
@@ -82,13 +82,13 @@ class Layouts:
         self.program, self.steps, self.gpu = program, steps, gpu
         self._uses = self._uses_of_roots(program.operations)
 
-    def _root(self, buffer: Buffer) -> Buffer:
+    def _root(self, buffer: ProgramBuffer) -> ProgramBuffer:
         return hosts_of(buffer, self.program)[-1]
 
-    def _uses_of_roots(self, operations: Sequence[Operation]) -> Counter[Buffer]:
+    def _uses_of_roots(self, operations: Sequence[Operation]) -> Counter[ProgramBuffer]:
         return Counter(self._root(buffer) for operation in walk(operations) for buffer in buffers_of(operation))
 
-    def of(self, loop: Loop, team: Team) -> LoopLaunch:
+    def of(self, loop: While, team: LoopTeam) -> LoopLaunch:
         operations = [operation for operation, _ in executed(loop)]
         named = dict.fromkeys(buffer for operation in operations for buffer in _named(operation))
         units = {b: next(x for x in reversed(hosts_of(b, self.program)) if x in named) for b in named}
@@ -107,14 +107,14 @@ class Layouts:
         launch.workgroup_bytes = max((step.workgroup_bytes for step in steps), default=0)
         widest = round_up(max((step.threads for step in steps), default=1), gpu.subgroup)
         most = max((math.prod(step.grid) * step.threads for step in steps), default=1)
-        if launch.team is Team.THREAD:
+        if launch.team is LoopTeam.THREAD:
             if parallel:  # few elements are spread over all the multiprocessors
                 launch.threads = gpu.subgroup * (4 if parallel.trips.total >= 16 * gpu.subgroup * gpu.units else 1)
                 launch.groups = -(-parallel.trips.total // launch.threads)
         elif parallel:
             launch.groups, launch.threads = parallel.trips.total, widest
         else:
-            units = gpu.units if launch.team is Team.GRID else 1
+            units = gpu.units if launch.team is LoopTeam.GRID else 1
             limit = (
                 THREADS
                 if any(step.is_joint and step.workgroup_bytes > _LEAST_ROOM for step in steps)
@@ -124,20 +124,20 @@ class Layouts:
             joint = (math.prod(step.grid) for step in steps if step.is_joint)
             launch.groups = min(units, max(-(-most // launch.threads), *joint, 1))
 
-    def _place(self, launch: LoopLaunch, operations: Sequence[Operation], in_global: set[Buffer]) -> None:
+    def _place(self, launch: LoopLaunch, operations: Sequence[Operation], in_global: set[ProgramBuffer]) -> None:
         """`cp.async` reads global memory alone, so its arrays stay `in_global`."""
         loop, places = launch.loop, self.program.places
-        units = [unit for unit in dict.fromkeys(launch.units.values()) if places[unit].within is not Space.GLOBAL]
+        units = [unit for unit in dict.fromkeys(launch.units.values()) if places[unit].within is not MemorySpace.GLOBAL]
         roots = {unit: self._root(unit) for unit in units}
         if loop.parallel:
             own = movable = {unit for unit in units if roots[unit] in loop.parallel.private or not unit.bytes}
         else:
             inside, siblings = self._uses_of_roots([loop]), Counter(roots.values())
             own = {u for u, root in roots.items() if inside[root] == self._uses[root]}
-            own &= {u for u, root in roots.items() if places[root].within in (Space.STACK, Space.ARENA)}
+            own &= {u for u, root in roots.items() if places[root].within in (MemorySpace.STACK, MemorySpace.ARENA)}
             movable = own | {unit for unit in launch.written if siblings[roots[unit]] == 1}
         ordered = sorted(movable - in_global, key=lambda unit: (unit.bytes, unit.number))
-        if launch.team is Team.THREAD:
+        if launch.team is LoopTeam.THREAD:
             local = 0
             for unit in ordered:
                 local += unit.bytes * (unit.bytes > _REGISTER_BYTES)
@@ -160,12 +160,14 @@ class Layouts:
     def _room(self, launch: LoopLaunch) -> int:
         """Workgroup memory that lets all the groups be resident at once, if they can be."""
         gpu = self.gpu
-        if launch.team is not Team.GROUP:
+        if launch.team is not LoopTeam.GROUP:
             return 0
         resident = min(-(-launch.groups // gpu.units), gpu.unit_groups, gpu.unit_threads // launch.threads)
         return min(gpu.workgroup_bytes, max(_LEAST_ROOM, _MOST_ROOM // resident))
 
-    def _replicated(self, launch: LoopLaunch, operations: Sequence[Operation], small: Iterable[Buffer]) -> list[Buffer]:
+    def _replicated(
+        self, launch: LoopLaunch, operations: Sequence[Operation], small: Iterable[ProgramBuffer]
+    ) -> list[ProgramBuffer]:
         """The units that only copies and single threads write, and only along with others of their kind."""
         found, changed = dict.fromkeys(small), True
         calls = [(each, {launch.units[b] for b in written_by(each)}) for each in operations if isinstance(each, Call)]
@@ -179,10 +181,10 @@ class Layouts:
         return list(found)
 
 
-def _named(operation: Operation) -> Sequence[Buffer]:
-    counted = isinstance(operation, Loop) and operation.trips is not None
+def _named(operation: Operation) -> Sequence[ProgramBuffer]:
+    counted = isinstance(operation, While) and operation.trips is not None
     return written_by(operation) if counted else buffers_of(operation)
 
 
-def _padded(unit: Buffer) -> int:
+def _padded(unit: ProgramBuffer) -> int:
     return round_up(unit.bytes, ALIGNMENT)

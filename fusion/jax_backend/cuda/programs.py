@@ -17,7 +17,7 @@ from fusion.jax_backend.bridge import TARGET, Bridge, bridge
 from fusion.jax_backend.cuda import glue
 from fusion.jax_backend.parts import Part
 from fusion.jax_backend.private import Request
-from fusion.jax_backend.programs import Program, carry_programs_along
+from fusion.jax_backend.programs import CompiledSegment, carry_programs_along
 from fusion.options import Options
 from hlo.errors import DeviceError
 from hlo.frozen import frozen
@@ -40,7 +40,7 @@ class CudaBridge(Bridge):
 
 
 @frozen
-class CudaProgram(Program):
+class CudaProgram(CompiledSegment):
     artifact: GpuArtifact
 
     @staticmethod
@@ -74,7 +74,7 @@ class CudaProgram(Program):
 
 def compile_and_load(
     request: Request, module: Any, parts: Sequence[Part], options: Options
-) -> tuple[Any, list[Program]]:
+) -> tuple[Any, list[CompiledSegment]]:
     """XLA's executable and our programs. Ours come first, since XLA has to know the size of each arena."""
     programs = [CudaProgram(**vars(part.compile(options))) for part in parts]
     _complete_calls(module, programs)

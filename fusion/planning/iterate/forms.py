@@ -27,7 +27,7 @@ _PERMUTABLE = (
 )  # fmt: skip
 
 
-class Layout(Enum):
+class TileLayout(Enum):
     ROWS = "the dimensions in the program's order"
     LANES = "the tile's axis last, so that vectors run across elements"
 
@@ -37,9 +37,9 @@ def minor(items: Sequence[_T], axis: int) -> tuple[_T, ...]:
     return (*items[:axis], *items[axis + 1 :], items[axis])
 
 
-def tile_shape(shape: Shape, axis: int, tile: int, layout: Layout) -> Shape:
+def tile_shape(shape: Shape, axis: int, tile: int, layout: TileLayout) -> Shape:
     dims = [tile if d == axis else size for d, size in enumerate(shape.dims)]
-    return shape.with_dims(dims if layout is Layout.ROWS else minor(dims, axis))
+    return shape.with_dims(dims if layout is TileLayout.ROWS else minor(dims, axis))
 
 
 def works_in_lanes(op: Instruction, axis: int) -> bool:
@@ -48,17 +48,17 @@ def works_in_lanes(op: Instruction, axis: int) -> bool:
     return op.kind == "elementwise" or op.opcode in _PERMUTABLE or batched
 
 
-def operand_layouts(op: Instruction, axes: OperandAxes, layout: Layout, lanes: bool) -> list[Layout]:
+def operand_layouts(op: Instruction, axes: OperandAxes, layout: TileLayout, lanes: bool) -> list[TileLayout]:
     """For a result in `layout`. With `lanes`, an array that each element indexes for itself has its axis minor."""
     if op.opcode in ("gather", "scatter"):
         batching = op["operand_batching_dims" if op.opcode == "gather" else "input_batching_dims"]
-        own = Layout.LANES if lanes and axes[0] in batching else Layout.ROWS
-        return [own if n < len(op.shapes) else Layout.ROWS for n in range(len(axes))]
+        own = TileLayout.LANES if lanes and axes[0] in batching else TileLayout.ROWS
+        return [own if n < len(op.shapes) else TileLayout.ROWS for n in range(len(axes))]
     return [layout] * len(axes)
 
 
 def on_tile(
-    op: Instruction, operands: list[Instruction], axis: int, axes: OperandAxes, tile: int, layouts: Sequence[Layout]
+    op: Instruction, operands: list[Instruction], axis: int, axes: OperandAxes, tile: int, layouts: Sequence[TileLayout]
 ) -> Instruction:
     """`layouts` has those of the operands, and then that of the result."""
     attributes: dict[str, Any] = dict(op.attributes)
@@ -66,9 +66,9 @@ def on_tile(
         if name in attributes and along is not None and attributes[name][along] > 1:
             attributes[name] = tuple(tile if d == along else n for d, n in enumerate(attributes[name]))
     if op.opcode in ("gather", "scatter"):
-        if layouts[0] is Layout.LANES:
+        if layouts[0] is TileLayout.LANES:
             attributes |= _renumbered_operand(op, attributes, axes[0] or 0)
-    elif layouts[-1] is Layout.LANES:
+    elif layouts[-1] is TileLayout.LANES:
         attributes |= _permuted(op, attributes, axis, axes)
         if op.opcode in ("dynamic_slice", "dynamic_update_slice"):
             arrays = len(operands) - op.shape.rank

@@ -8,7 +8,7 @@ from collections.abc import Generator, Mapping, Sequence
 from emitters.model.work import trips_of
 from fusion.planning.iterate import fields
 from fusion.planning.iterate.fields import STATIC_MOVES, Position, field_count, positions, widened
-from fusion.planning.iterate.forms import Layout, minor, on_tile, operand_layouts, tile_shape, works_in_lanes
+from fusion.planning.iterate.forms import TileLayout, minor, on_tile, operand_layouts, tile_shape, works_in_lanes
 from fusion.planning.iterate.independence import Split, arguments, callees, changing_carries, result_of
 from hlo import ops
 from hlo.dtypes import S32
@@ -16,7 +16,7 @@ from hlo.frozen import frozen
 from hlo.ir import Computation, Instruction
 from indexing.separable import separable_axes
 
-Form = Layout | Position  # an array, or one field
+Form = TileLayout | Position  # an array, or one field
 _Want = tuple[Instruction, int | None, Form]  # a value, its axis in the tile or None for all of it, and a form
 Building = Generator[_Want, Instruction, Instruction]
 
@@ -36,8 +36,8 @@ class Tiling:
     team: int = 0  # the threads of a GPU that share a tile
 
     @property
-    def layout(self) -> Layout:
-        return Layout.LANES if self.most_fields else Layout.ROWS
+    def layout(self) -> TileLayout:
+        return TileLayout.LANES if self.most_fields else TileLayout.ROWS
 
     @property
     def count(self) -> int:
@@ -74,7 +74,9 @@ class Frame:
         self._parameters: dict[Instruction, Instruction] = {}
         self._built: dict[_Want, Instruction] = {}
         self._results: dict[Instruction, dict[tuple[int, Form], Instruction]] = {}
-        self._cut: dict[Instruction, Layout | None] = {}  # how the parameters with an axis arrive; None is as fields
+        self._cut: dict[
+            Instruction, TileLayout | None
+        ] = {}  # how the parameters with an axis arrive; None is as fields
 
     # What differs between a region and the computations inside it
 
@@ -119,7 +121,7 @@ class Frame:
 
     # Values
 
-    def get(self, value: Instruction, axis: int | None = None, form: Form = Layout.ROWS) -> Instruction:
+    def get(self, value: Instruction, axis: int | None = None, form: Form = TileLayout.ROWS) -> Instruction:
         built, want = self._built, self._normal(value, axis, form)
         if want in built:
             return built[want]
@@ -139,7 +141,7 @@ class Frame:
         return built[want]
 
     def _normal(self, value: Instruction, axis: int | None, form: Form) -> _Want:
-        return value, axis, Layout.ROWS if axis is None and (form is Layout.LANES or not value.dims) else form
+        return value, axis, TileLayout.ROWS if axis is None and (form is TileLayout.LANES or not value.dims) else form
 
     def _build(self, op: Instruction, axis: int | None, form: Form) -> Building:
         tiling = self.tiling
@@ -154,40 +156,40 @@ class Frame:
             return (yield given[0].operands[given[1]], axis, form)
         if axis is None:
             return (yield from self._whole(op, form))
-        if op.opcode == "broadcast" and axis not in op["dimensions"] and not isinstance(form, Layout):
+        if op.opcode == "broadcast" and axis not in op["dimensions"] and not isinstance(form, TileLayout):
             return (yield from fields.build_field(op, axis, form, tiling.tile, tiling.contracts))  # type: ignore[misc]
         native = self._native(op, axis)
-        if (native is None and not isinstance(form, Layout)) or native is form:
+        if (native is None and not isinstance(form, TileLayout)) or native is form:
             return (yield from self._compute(op, axis, form))
-        if isinstance(form, Layout) and native is None:
+        if isinstance(form, TileLayout) and native is None:
             parts = []
             for position in positions(op, axis):
                 parts.append((yield op, axis, position))
-            rest, across = minor(op.dims, axis)[:-1], form is Layout.LANES or math.prod(op.dims[axis + 1 :]) == 1
+            rest, across = minor(op.dims, axis)[:-1], form is TileLayout.LANES or math.prod(op.dims[axis + 1 :]) == 1
             whole = fields.joined(parts, rest, tiling.tile, across)
             source = len(rest) if across else 0
-            return whole if form is Layout.LANES else _moved(whole, source, axis)
+            return whole if form is TileLayout.LANES else _moved(whole, source, axis)
         assert native is not None
         array, last = (yield op, axis, native), op.shape.rank - 1
-        if isinstance(form, Layout):
-            return _moved(array, axis, last) if form is Layout.LANES else _moved(array, last, axis)
+        if isinstance(form, TileLayout):
+            return _moved(array, axis, last) if form is TileLayout.LANES else _moved(array, last, axis)
         limits = [tiling.tile if d == axis else k + 1 for d, k in enumerate(form)]
-        bounds = (form, limits) if native is Layout.ROWS else (minor(form, axis), minor(limits, axis))
+        bounds = (form, limits) if native is TileLayout.ROWS else (minor(form, axis), minor(limits, axis))
         return ops.reshape(ops.slice_(array, *bounds), (tiling.tile,))
 
-    def _native(self, op: Instruction, axis: int) -> Layout | None:
+    def _native(self, op: Instruction, axis: int) -> TileLayout | None:
         """The layout in which a tile of `op` is computed, or None if that is field by field."""
         tiling = self.tiling
         if op in self._cut:
             return self._cut[op]
         if self._is_sliced(op, axis):
-            return Layout.ROWS
+            return TileLayout.ROWS
         if found := result_of(op):
             return self._carried(found[0], found[1], op, axis)
         source = op.operands[0] if op.opcode == "get_tuple_element" else op
         if field_count(op, axis) <= tiling.most_fields and fields.has_field_rule(op, axis, tiling.most_fields):
             return None
-        return tiling.layout if works_in_lanes(source, axis) else Layout.ROWS
+        return tiling.layout if works_in_lanes(source, axis) else TileLayout.ROWS
 
     def _is_sliced(self, op: Instruction, axis: int) -> bool:
         """Whether a tile of `op` is cut from all of it."""
@@ -202,14 +204,14 @@ class Frame:
             return (yield from self._sliced(op, axis))
         if found := result_of(op):
             return self._control(found[0])[found[1], form]
-        if not isinstance(form, Layout):
+        if not isinstance(form, TileLayout):
             return (yield from fields.build_field(op, axis, form, tiling.tile, tiling.contracts))  # type: ignore[misc]
         if op.opcode == "get_tuple_element":
             source = yield from self._array(op.operands[0], axis, form)
             return op.replace([source], source.shapes[op["index"]])
         return (yield from self._array(op, axis, form))
 
-    def _array(self, op: Instruction, axis: int, layout: Layout) -> Building:
+    def _array(self, op: Instruction, axis: int, layout: TileLayout) -> Building:
         if (op, axis, layout) not in self._built:
             axes = separable_axes(op)[axis]
             layouts, operands = operand_layouts(op, axes, layout, bool(self.tiling.most_fields)), []
@@ -220,43 +222,43 @@ class Frame:
 
     def _sliced(self, op: Instruction, axis: int) -> Building:
         tiling = self.tiling
-        shape = tile_shape(op.shape, axis, tiling.tile, Layout.ROWS)
+        shape = tile_shape(op.shape, axis, tiling.tile, TileLayout.ROWS)
         if tiling.count == 1:
-            return (yield op, None, Layout.ROWS)
+            return (yield op, None, TileLayout.ROWS)
         if op.opcode == "iota" and op["dimension"] == axis:
             counted = ops.iota(shape.with_dtype(S32), axis)
             return ops.convert(ops.elementwise("add", counted, ops.broadcast(self.start(), shape.dims, ())), op.dtype)
-        whole = yield op, None, Layout.ROWS
+        whole = yield op, None, TileLayout.ROWS
         return Instruction("dynamic_slice", shape, [whole, *self.starts(op, axis)], name=op.name)
 
     def starts(self, op: Instruction, axis: int) -> list[Instruction]:
         return [self.start() if d == axis else ops.constant(0, S32) for d in range(op.shape.rank)]
 
     def _whole(self, op: Instruction, form: Form) -> Building:
-        if not isinstance(form, Layout):
+        if not isinstance(form, TileLayout):
             if op.opcode == "constant":
                 return ops.constant(op["value"].array[form])
             if op.opcode in STATIC_MOVES and not self.is_outside(op):
                 return (yield from fields.build_field(op, None, form, 1, False))  # type: ignore[misc]
-            return ops.reshape(ops.slice_((yield op, None, Layout.ROWS), form, [k + 1 for k in form]), ())
+            return ops.reshape(ops.slice_((yield op, None, TileLayout.ROWS), form, [k + 1 for k in form]), ())
         if found := result_of(op):
             return self._control(found[0])[found[1], form]
         if op.opcode == "reduce" and self.axes.get(op.operands[0]) is not None:  # whether this tile is unfinished
             return (yield from self._any(op))
         operands = []
         for operand in op.operands:
-            operands.append((yield operand, None, Layout.ROWS))
+            operands.append((yield operand, None, TileLayout.ROWS))
         return op.replace(operands)
 
     def _any(self, op: Instruction) -> Building:
         source = op.operands[0]
         axis = self.axes[source]
         array = yield source, axis, self.tiling.layout
-        return op.replace([array, (yield op.operands[1], None, Layout.ROWS)])
+        return op.replace([array, (yield op.operands[1], None, TileLayout.ROWS)])
 
     # Loops and branches
 
-    def _carried(self, op: Instruction, number: int, value: Instruction, axis: int) -> Layout | None:
+    def _carried(self, op: Instruction, number: int, value: Instruction, axis: int) -> TileLayout | None:
         """How a tile of a loop's carry, or of a branch's result, is held."""
         tiling = self.tiling
         if field_count(value, axis) > tiling.most_fields:
@@ -273,13 +275,13 @@ class Frame:
 
     def _forms(self, op: Instruction, number: int, value: Instruction, axis: int | None) -> list[Form]:
         if axis is None:
-            return [Layout.ROWS]
+            return [TileLayout.ROWS]
         layout = self._carried(op, number, value, axis)
         return [layout] if layout else list(positions(value, axis))
 
     def _delivered(self, value: Instruction, axis: int | None, form: Form) -> Instruction:
         found = self.get(value, axis, form)
-        return found if isinstance(form, Layout) else widened(found, self.tiling.tile)
+        return found if isinstance(form, TileLayout) else widened(found, self.tiling.tile)
 
     def _control(self, op: Instruction) -> dict[tuple[int, Form], Instruction]:
         if op not in self._results:
@@ -291,7 +293,7 @@ class Frame:
         keys, inits = list[tuple[int, Form]](), []
         for n, (parameter, root) in enumerate(zip(body.parameters, body.roots, strict=True)):
             if root is not parameter:
-                for form in [Layout.ROWS] if n in wholes else self._forms(loop, n, parameter, axes[parameter]):
+                for form in [TileLayout.ROWS] if n in wholes else self._forms(loop, n, parameter, axes[parameter]):
                     keys.append((n, form))
                     inits.append(wholes.get(n) or self._delivered(loop.operands[n], axes[parameter], form))
         frames = [_Inner(self, loop, inner, axes, captured) for inner in callees(loop)]
@@ -332,7 +334,7 @@ class Frame:
 
     def stack_written(self, loop: Instruction, number: int) -> Instruction:
         """The whole array that a stack was written into."""
-        return self._control(loop)[number, Layout.ROWS]
+        return self._control(loop)[number, TileLayout.ROWS]
 
 
 class _Inner(Frame):
@@ -354,7 +356,7 @@ class _Inner(Frame):
         """A parameter for one form of a carry that changes."""
         old = self._computation.parameters[number]
         self._arguments.pop(old, None)
-        self._cut[old] = form if isinstance(form, Layout) else None
+        self._cut[old] = form if isinstance(form, TileLayout) else None
         new = self._built[old, self.axes[old], form] = ops.parameter(-1, like.shape, old.name)
         return new
 
@@ -374,7 +376,7 @@ class _Inner(Frame):
         return value in self._arguments and self._parent.is_stored_whole(self._arguments[value])
 
     def _outside(self, value: Instruction, axis: int | None, form: Form) -> Instruction | None:
-        if axis is None and not isinstance(form, Layout) and value.dims:
+        if axis is None and not isinstance(form, TileLayout) and value.dims:
             return None
         if axis is not None and self.is_stored_whole(value) and self._reads_in_place(value, axis):
             return None
@@ -423,7 +425,7 @@ class RegionFrame(Frame):
         return self.is_outside(value)
 
     def _outside(self, value: Instruction, axis: int | None, form: Form) -> Instruction | None:
-        return self.take(value) if axis is None and form is Layout.ROWS else None
+        return self.take(value) if axis is None and form is TileLayout.ROWS else None
 
     def _inside(self, op: Instruction) -> tuple[Mapping[Instruction, int | None], Mapping[int, Instruction]]:
         return self._splits[op].axes, self._wholes.get(op, {})

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from functools import reduce
 from typing import NamedTuple
 
-from fusion.planning.iterate.forms import Layout, on_tile
+from fusion.planning.iterate.forms import TileLayout, on_tile
 from fusion.planning.iterate.independence import changing_carries
 from hlo import ops
 from hlo.ir import Computation, Instruction, dependents
@@ -156,7 +156,7 @@ class Stencil:
         d, axes, *_ = self.rules[op]
         k, dims, operands = axes[0], list(new.dims), list(new.operands)
         if d is not None and separable_axes(op).get(d) == axes:
-            return on_tile(new, operands, d, axes, dims[d] - cut, [Layout.ROWS] * 2)
+            return on_tile(new, operands, d, axes, dims[d] - cut, [TileLayout.ROWS] * 2)
         attributes = {}
         if op.opcode == "slice" and k is not None:
             for name in ("starts", "limits"):
@@ -227,7 +227,7 @@ def shrink_body(
                     new = stencil.shrunk(op, new, cut)
                 elif d is not None:
                     new = on_tile(
-                        new, list(new.operands), d, separable_axes(op)[d], op.dims[d] - cut, [Layout.ROWS] * 2
+                        new, list(new.operands), d, separable_axes(op)[d], op.dims[d] - cut, [TileLayout.ROWS] * 2
                     )
             built[part] = new
     return {n: built[own(body.roots[n])] for n in changing}, leaves

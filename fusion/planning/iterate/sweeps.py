@@ -15,7 +15,7 @@ from emitters.model.machines import machine_of
 from emitters.model.work import likely_cycles, trips_of
 from emitters.values.monoid import Monoid, identity
 from fusion.planning.iterate.fields import field_count
-from fusion.planning.iterate.forms import Layout, as_sum, minor, tile_shape
+from fusion.planning.iterate.forms import TileLayout, as_sum, minor, tile_shape
 from fusion.planning.iterate.regions import Region
 from fusion.planning.iterate.shrink import Building, RegionFrame, Tiling
 from fusion.planning.iterate.stacks import allocate, with_invariants
@@ -118,13 +118,13 @@ class _SweepFrame(RegionFrame):
     def _is_table(self, op: Instruction, axis: int) -> bool:
         return op in self._tables and field_count(op, axis) > 1
 
-    def _native(self, op: Instruction, axis: int) -> Layout | None:
-        return Layout.LANES if self._is_table(op, axis) else super()._native(op, axis)
+    def _native(self, op: Instruction, axis: int) -> TileLayout | None:
+        return TileLayout.LANES if self._is_table(op, axis) else super()._native(op, axis)
 
     def _sliced(self, op: Instruction, axis: int) -> Building:
         if not self._is_table(op, axis):
             return (yield from super()._sliced(op, axis))
-        shape = tile_shape(op.shape, axis, self.tiling.tile, Layout.LANES)
+        shape = tile_shape(op.shape, axis, self.tiling.tile, TileLayout.LANES)
         new = self.blocked[op, axis] = ops.parameter(-1, shape.with_dims((self.tiling.count, *shape.dims)), op.name)
         block = Instruction("dynamic_slice", shape.with_dims((1, *shape.dims)), [self.take(new), *self._row(shape)])
         return ops.reshape(block, shape.dims)

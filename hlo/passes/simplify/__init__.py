@@ -9,7 +9,7 @@ from __future__ import annotations
 from hlo.ir import Computation
 from hlo.opcodes import OPCODES
 from hlo.passes.simplify import arithmetic, control, empty, fold, indexed, movement, reductions
-from hlo.passes.simplify.graph import Graph, Rule
+from hlo.passes.simplify.graph import Rule, ValueGraph
 
 _TABLES = (empty.RULES, movement.BEFORE_FOLDING, fold.RULES, movement.RULES, arithmetic.RULES, indexed.RULES,
            reductions.RULES, control.RULES)  # fmt: skip
@@ -25,4 +25,4 @@ _RULES = {opcode: _rules_for(opcode) for opcode in OPCODES}
 
 def simplify(computation: Computation) -> Computation:
     """Simplify `computation` and everything that it calls. Its signature stays as it is."""
-    return Graph(_RULES).simplify(computation)
+    return ValueGraph(_RULES).simplify(computation)

@@ -8,21 +8,21 @@ from hlo import ops
 from hlo.dtypes import BF16, F16, F32, F64, PRED
 from hlo.ir import Instruction
 from hlo.opcodes import OPCODES
-from hlo.passes.simplify.graph import COMMUTATIVE, Graph, Outcome, RuleTable
+from hlo.passes.simplify.graph import COMMUTATIVE, Outcome, RuleTable, ValueGraph
 
 MIRRORED = {"EQ": "EQ", "NE": "NE", "LT": "GT", "GT": "LT", "LE": "GE", "GE": "LE"}
 _NEGATED = {"EQ": "NE", "NE": "EQ", "LT": "GE", "GE": "LT", "LE": "GT", "GT": "LE"}
 _MAX_EXPONENT = {F16: 14, BF16: 126, F32: 126, F64: 1022}  # of a power of two whose reciprocal is normal too
 
 
-def _constant_to_the_right(op: Instruction, _: Graph) -> Outcome:
+def _constant_to_the_right(op: Instruction, _: ValueGraph) -> Outcome:
     x, y = op.operands
     if ops.splat_value(x) is None or ops.splat_value(y) is not None:
         return None
     return op.replace([y, x], direction=MIRRORED[op["direction"]]) if op.opcode == "compare" else op.replace([y, x])
 
 
-def _float_identity(op: Instruction, _: Graph) -> Outcome:
+def _float_identity(op: Instruction, _: ValueGraph) -> Outcome:
     x, y = op.operands
     if op.dtype not in _MAX_EXPONENT:
         return None
@@ -49,7 +49,7 @@ def _float_identity(op: Instruction, _: Graph) -> Outcome:
     return None
 
 
-def _integer_identity(op: Instruction, graph: Graph) -> Outcome:
+def _integer_identity(op: Instruction, graph: ValueGraph) -> Outcome:
     x, y = op.operands
     if op.dtype.is_float:
         return None
@@ -80,11 +80,11 @@ def _integer_identity(op: Instruction, graph: Graph) -> Outcome:
     return None
 
 
-def _idempotent(op: Instruction, _: Graph) -> Outcome:
+def _idempotent(op: Instruction, _: ValueGraph) -> Outcome:
     return op.operands[0] if op.operands[0] is op.operands[1] else None
 
 
-def _involution(op: Instruction, _: Graph) -> Outcome:
+def _involution(op: Instruction, _: ValueGraph) -> Outcome:
     x = op.operands[0]
     if x.opcode == op.opcode:
         return x.operands[0]
@@ -93,21 +93,21 @@ def _involution(op: Instruction, _: Graph) -> Outcome:
     return None
 
 
-def _abs(op: Instruction, graph: Graph) -> Outcome:
+def _abs(op: Instruction, graph: ValueGraph) -> Outcome:
     x = op.operands[0]
     if x.opcode == "abs" or (x.dtype.is_integer and graph.range(x)[0] >= 0):
         return x
     return op.replace(x.operands) if x.opcode == "negate" and x.dtype.kind != "unsigned" else None
 
 
-def _clamp(op: Instruction, graph: Graph) -> Outcome:
+def _clamp(op: Instruction, graph: ValueGraph) -> Outcome:
     if op.dtype.is_float:
         return None
     low, x, high = map(graph.range, op.operands)
     return op.operands[1] if low[1] <= x[0] and x[1] <= high[0] else None
 
 
-def _compare(op: Instruction, graph: Graph) -> Outcome:
+def _compare(op: Instruction, graph: ValueGraph) -> Outcome:
     x, y = op.operands
     if x.dtype.is_float:
         return None
@@ -119,7 +119,7 @@ def _compare(op: Instruction, graph: Graph) -> Outcome:
     return None
 
 
-def _nan_last(op: Instruction, _: Graph) -> Outcome:
+def _nan_last(op: Instruction, _: ValueGraph) -> Outcome:
     """JAX searches in the total order of floats that have one zero and one NaN, which two plain compares give.
 
     Scalars stay as they are, since the sort emitter looks for this form in a comparator.
@@ -150,7 +150,7 @@ def _before_canonical(value: Instruction) -> Instruction | None:
     return x if tests and is_zero.operands[0] is x and ops.splat_value(is_zero.operands[1]) == 0 else None
 
 
-def _select(op: Instruction, graph: Graph) -> Outcome:
+def _select(op: Instruction, graph: ValueGraph) -> Outcome:
     predicate, x, y = op.operands
     if (known := ops.splat_value(predicate)) is not None:
         return x if known else y
@@ -169,7 +169,7 @@ def _select(op: Instruction, graph: Graph) -> Outcome:
     return None
 
 
-def _select_last(op: Instruction, _: Graph) -> Outcome:
+def _select_last(op: Instruction, _: ValueGraph) -> Outcome:
     """An op on a choice between scalars is done on both scalars, if that saves work for each element."""
     choices = {x for x in op.operands if not _is_splat(x)}
     if op.opcode == "select" or not choices or (len(choices) == 1 and OPCODES[op.opcode].cost < OPCODES["divide"].cost):
@@ -187,7 +187,7 @@ def _is_splat(value: Instruction) -> bool:
     return value.opcode == "broadcast" and not value["dimensions"]
 
 
-def _is_exact(convert: Instruction, graph: Graph) -> bool:
+def _is_exact(convert: Instruction, graph: ValueGraph) -> bool:
     source, target = convert.operands[0].dtype, convert.dtype
     if source.is_float:
         return target in (F32, F64) and target.bits > source.bits
@@ -197,7 +197,7 @@ def _is_exact(convert: Instruction, graph: Graph) -> bool:
     return least <= low and high <= greatest
 
 
-def _convert(op: Instruction, graph: Graph) -> Outcome:
+def _convert(op: Instruction, graph: ValueGraph) -> Outcome:
     x = op.operands[0]
     if x.dtype is op.dtype:
         return x
@@ -216,7 +216,7 @@ def _convert(op: Instruction, graph: Graph) -> Outcome:
     return None
 
 
-def _bitcast_convert(op: Instruction, _: Graph) -> Outcome:
+def _bitcast_convert(op: Instruction, _: ValueGraph) -> Outcome:
     x = op.operands[0]
     if x.dtype is op.dtype:
         return x

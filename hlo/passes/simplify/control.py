@@ -8,7 +8,7 @@ from dataclasses import replace
 from hlo import ops
 from hlo.ir import Computation, Instruction
 from hlo.passes.simplify.fold import MAX_FOLDED_ELEMENTS
-from hlo.passes.simplify.graph import Graph, Outcome, RuleTable
+from hlo.passes.simplify.graph import Outcome, RuleTable, ValueGraph
 from hlo.passes.simplify.induction import Induction, analyze_induction
 from hlo.passes.simplify.movement import same_splat
 
@@ -18,7 +18,7 @@ _MAX_UNROLLED_OPS = 400
 _MAX_ROUNDS = 3  # of simplifying a body and finding more invariants in it
 
 
-def _while(op: Instruction, graph: Graph) -> Outcome:
+def _while(op: Instruction, graph: ValueGraph) -> Outcome:
     count = len(op.shapes)
     forwarded: dict[int, Instruction | int] = {}  # results that are an operand, or the same as another result
     for attempt in range(_MAX_ROUNDS):
@@ -81,7 +81,7 @@ def _classify_carries(
 
 
 def _simplify_loop(
-    loop: Instruction, graph: Graph, induction: Induction, invariant: list[int], duplicates: dict[int, int]
+    loop: Instruction, graph: ValueGraph, induction: Induction, invariant: list[int], duplicates: dict[int, int]
 ) -> Instruction:
     body = loop["body"]
     sunk = {carry: loop.operands[carry] for carry in invariant if _is_rebuilt_inside(loop.operands[carry])}
@@ -113,7 +113,7 @@ def _sources(values: Sequence[Instruction]) -> list[Instruction]:
 
 def _specialize(
     callee: Computation,
-    graph: Graph,
+    graph: ValueGraph,
     sunk: dict[int, Instruction],
     extra: Sequence[Instruction],
     duplicates: dict[int, int],
@@ -132,7 +132,7 @@ def _specialize(
     return inner.simplify(replace(callee, parameters=parameters) if added else callee, bound)
 
 
-def _case(op: Instruction, graph: Graph) -> Outcome:
+def _case(op: Instruction, graph: ValueGraph) -> Outcome:
     index, *arguments = op.operands
     branches = op["branches"]
     known = ops.splat_value(index)
@@ -154,7 +154,7 @@ def _case(op: Instruction, graph: Graph) -> Outcome:
     return results
 
 
-def _fusion(op: Instruction, graph: Graph) -> Outcome:
+def _fusion(op: Instruction, graph: ValueGraph) -> Outcome:
     return ops.results(graph.keep(op.replace(body=graph.nested().simplify(op["body"]))))
 
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from hlo import ops
 from hlo.ir import Instruction
-from hlo.passes.simplify.graph import Graph, Outcome, RuleTable
+from hlo.passes.simplify.graph import Outcome, RuleTable, ValueGraph
 
 
-def _drop_empty_operands(op: Instruction, _: Graph) -> Outcome:
+def _drop_empty_operands(op: Instruction, _: ValueGraph) -> Outcome:
     if not any(0 in operand.dims for operand in op.operands):
         return None
     count = len(op.shapes)

@@ -11,7 +11,7 @@ from hlo import ops
 from hlo.dtypes import BF16, F16, F32, F64, PRED, DType
 from hlo.ir import Instruction
 from hlo.passes.simplify.bodies import commutative_opcode
-from hlo.passes.simplify.graph import Graph, Outcome, RuleTable
+from hlo.passes.simplify.graph import Outcome, RuleTable, ValueGraph
 
 # An estimate: a table of this size stays in the first-level cache, and takes NumPy microseconds to make.
 MAX_FOLDED_ELEMENTS = 1024
@@ -45,7 +45,7 @@ def _has_arithmetic(dtype: DType) -> bool:
     return dtype in (PRED, F16, BF16, F32, F64) or (dtype.is_integer and dtype.bits >= 8)
 
 
-def _fold(op: Instruction, _: Graph) -> Outcome:
+def _fold(op: Instruction, _: ValueGraph) -> Outcome:
     for operand in op.operands:
         if not is_known(operand):
             return None
@@ -66,7 +66,7 @@ def _fold(op: Instruction, _: Graph) -> Outcome:
     return None if result is None else ops.constant(np.array(result, op.dtype.numpy).reshape(op.dims))
 
 
-def _broadcast_uniform_axes(op: Instruction, _: Graph) -> Outcome:
+def _broadcast_uniform_axes(op: Instruction, _: ValueGraph) -> Outcome:
     """A constant that repeats along an axis is a broadcast of a smaller one."""
     array = op["value"].array
     if array.size == 1 or array.itemsize > 8:

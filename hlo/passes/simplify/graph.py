@@ -13,7 +13,7 @@ from hlo.passes.rewrite import rewrite
 from hlo.passes.simplify.ranges import Range, infer_range
 
 Outcome = Instruction | Sequence[Instruction] | None
-Rule = Callable[[Instruction, "Graph"], Outcome]
+Rule = Callable[[Instruction, "ValueGraph"], Outcome]
 RuleTable = Sequence[tuple[str, Rule]]  # the opcodes or kinds that a rule applies to, and the rule
 
 COMMUTATIVE = frozenset(("add", "multiply", "and", "or", "xor", "maximum", "minimum"))
@@ -22,7 +22,7 @@ _CONTROL_FLOW = frozenset(("while", "case", "fusion", "call"))
 _MAX_HASHED_BYTES = 1 << 20  # larger constants are weights, which are slow to hash and rarely repeat
 
 
-class Graph:
+class ValueGraph:
     """The simplified values of one computation, and what is known about them."""
 
     def __init__(self, rules: Mapping[str, Sequence[Rule]], bodies: dict[Any, Computation] | None = None) -> None:
@@ -35,9 +35,9 @@ class Graph:
         self._effects: frozenset[Instruction] = frozenset()
         self.ranges: dict[Instruction, Range] = {}
 
-    def nested(self) -> Graph:
+    def nested(self) -> ValueGraph:
         """A graph for a computation that this one calls."""
-        return Graph(self._rules, self._bodies)
+        return ValueGraph(self._rules, self._bodies)
 
     def range(self, value: Instruction) -> Range:
         """Bounds on every element of an integer or predicate value."""

@@ -12,7 +12,7 @@ from hlo.dtypes import PRED
 from hlo.ir import Instruction
 from hlo.passes.simplify.bodies import apply_body, commutative_opcode
 from hlo.passes.simplify.fold import is_known, known_array
-from hlo.passes.simplify.graph import Graph, Outcome, RuleTable
+from hlo.passes.simplify.graph import Outcome, RuleTable, ValueGraph
 from hlo.passes.simplify.movement import constant_starts, same_splat, slice_at
 
 # An estimate: up to this size, copying the operand costs less than an in-place kernel that nothing fuses with.
@@ -20,7 +20,7 @@ _MAX_CONCATENATED_UPDATE = 64
 _MAX_SELECTED_UPDATE = 8  # elements, which one or two registers hold
 
 
-def _dynamic_slice(op: Instruction, _: Graph) -> Outcome:
+def _dynamic_slice(op: Instruction, _: ValueGraph) -> Outcome:
     source, *indices = op.operands
     starts = constant_starts(indices, source.dims, op.dims)
     if None not in starts:
@@ -36,7 +36,7 @@ def _dynamic_slice(op: Instruction, _: Graph) -> Outcome:
     return None
 
 
-def _dynamic_update_slice(op: Instruction, _: Graph) -> Outcome:
+def _dynamic_update_slice(op: Instruction, _: ValueGraph) -> Outcome:
     source, update, *indices = op.operands
     if update.dims == op.dims:
         return update
@@ -76,7 +76,7 @@ def _window_starts(indices: Instruction, dimensions: Sequence[int], rank: int) -
     return starts
 
 
-def _gather_of_one_window(op: Instruction, _: Graph) -> Outcome:
+def _gather_of_one_window(op: Instruction, _: ValueGraph) -> Outcome:
     source, indices = op.operands
     if indices.shape.size != len(op["start_index_map"]):
         return None
@@ -120,7 +120,7 @@ def _progression_picks(
     return picks if all(pick[-1] < size for pick, size in zip(picks, dims, strict=True)) else None
 
 
-def _gather_of_progression(op: Instruction, _: Graph) -> Outcome:
+def _gather_of_progression(op: Instruction, _: ValueGraph) -> Outcome:
     source, indices = op.operands
     dimensions, window = op["start_index_map"], op["slice_sizes"]
     if op["operand_batching_dims"] or 0 in window:
@@ -144,13 +144,13 @@ def _gather_of_progression(op: Instruction, _: Graph) -> Outcome:
     return ops.broadcast(ops.reshape(block, [op.dims[d] for d in places]), op.dims, places)
 
 
-def _gather_of_broadcast(op: Instruction, _: Graph) -> Outcome:
+def _gather_of_broadcast(op: Instruction, _: ValueGraph) -> Outcome:
     source = op.operands[0]
     uniform = source.opcode == "broadcast" and not source["dimensions"]
     return ops.broadcast(source.operands[0], op.dims, ()) if uniform else None
 
 
-def _slice_of_gather(op: Instruction, _: Graph) -> Outcome:
+def _slice_of_gather(op: Instruction, _: ValueGraph) -> Outcome:
     """One window out of a gather with known indices is a slice of its operand."""
     gather = op.operands[0]
     if gather.opcode != "gather" or gather["operand_batching_dims"] or not is_known(indices := gather.operands[1]):
@@ -188,7 +188,7 @@ def _update_window(
     ]
 
 
-def _scatter_of_one_window(op: Instruction, _: Graph) -> Outcome:
+def _scatter_of_one_window(op: Instruction, _: ValueGraph) -> Outcome:
     count, dimensions = len(op.shapes), op["scatter_dims_to_operand_dims"]
     indices = op.operands[count]
     if indices.shape.size != len(dimensions):
@@ -203,7 +203,7 @@ def _scatter_of_one_window(op: Instruction, _: Graph) -> Outcome:
     return _update_window(op, [ops.reshape(update, window) for update in op.operands[count + 1 :]], starts, in_bounds)
 
 
-def _scatter_of_adjacent_windows(op: Instruction, _: Graph) -> Outcome:
+def _scatter_of_adjacent_windows(op: Instruction, _: ValueGraph) -> Outcome:
     count, dimensions = len(op.shapes), op["scatter_dims_to_operand_dims"]
     indices, updates = op.operands[count], op.operands[count + 1 :]
     found = None if op["input_batching_dims"] else _progression(indices, op["index_vector_dim"], dimensions)
@@ -221,7 +221,7 @@ def _scatter_of_adjacent_windows(op: Instruction, _: Graph) -> Outcome:
     return _update_window(op, blocks, starts, ops.constant(True, PRED))
 
 
-def _scatter_sum_to_one_place(op: Instruction, _: Graph) -> Outcome:
+def _scatter_sum_to_one_place(op: Instruction, _: ValueGraph) -> Outcome:
     """When every window lands in the same place, sum them first. Float sums may be reordered."""
     if (
         commutative_opcode(op["body"]) != "add"

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from hlo import ops
 from hlo.ir import Instruction
-from hlo.passes.simplify.graph import Graph, Outcome, RuleTable
+from hlo.passes.simplify.graph import Outcome, RuleTable, ValueGraph
 from hlo.shape import reshape_groups
 
 # These two bound the work for one instruction, which keeps the whole walk linear.
@@ -35,7 +35,7 @@ def same_splat(a: Instruction, b: Instruction) -> bool:
     return x is not None and y is not None and x.tobytes() == y.tobytes()
 
 
-def _canonical_broadcast(op: Instruction, _: Graph) -> Outcome:
+def _canonical_broadcast(op: Instruction, _: ValueGraph) -> Outcome:
     source, dimensions = op.operands[0], op["dimensions"]
     if 1 in source.dims:
         kept = [dimensions[d] for d in long_axes(source.dims)]
@@ -48,7 +48,7 @@ def _canonical_broadcast(op: Instruction, _: Graph) -> Outcome:
     return ops.reshape(source, op.dims) if source.shape.size == op.shape.size else None
 
 
-def _canonical_iota(op: Instruction, _: Graph) -> Outcome:
+def _canonical_iota(op: Instruction, _: ValueGraph) -> Outcome:
     size = op.dims[op["dimension"]]
     if size == 1:
         return ops.full(op.shape, 0)
@@ -57,7 +57,7 @@ def _canonical_iota(op: Instruction, _: Graph) -> Outcome:
     return ops.broadcast(ops.iota(op.shape.with_dims([size]), 0), op.dims, [op["dimension"]])
 
 
-def _broadcast_last(op: Instruction, _: Graph) -> Outcome:
+def _broadcast_last(op: Instruction, _: ValueGraph) -> Outcome:
     """An elementwise op on broadcasts works on the small shape."""
     sources: list[tuple[Instruction, Sequence[int]]] = []
     for operand in op.operands:
@@ -77,14 +77,14 @@ def _broadcast_last(op: Instruction, _: Graph) -> Outcome:
     return ops.broadcast(op.replace(operands, op.shape.with_dims(dims)), op.dims, axes)
 
 
-def _merge_reshapes(op: Instruction, _: Graph) -> Outcome:
+def _merge_reshapes(op: Instruction, _: ValueGraph) -> Outcome:
     source = op.operands[0]
     if source.dims == op.dims:
         return source
     return ops.reshape(source.operands[0], op.dims) if source.opcode == "reshape" else None
 
 
-def _reshape_of_broadcast(op: Instruction, _: Graph) -> Outcome:
+def _reshape_of_broadcast(op: Instruction, _: ValueGraph) -> Outcome:
     """Reshape the small operand instead, unless a broadcast dimension merges with one of the operand's."""
     source = op.operands[0]
     if source.opcode != "broadcast":
@@ -98,7 +98,7 @@ def _reshape_of_broadcast(op: Instruction, _: Graph) -> Outcome:
     return ops.broadcast(ops.reshape(source.operands[0], [op.dims[d] for d in kept]), op.dims, kept)
 
 
-def _cancel_reshapes_around_elementwise(op: Instruction, graph: Graph) -> Outcome:
+def _cancel_reshapes_around_elementwise(op: Instruction, graph: ValueGraph) -> Outcome:
     tree, leaves = [op.operands[0]], list[Instruction]()
     for member in tree:
         if member.kind != "elementwise" or not graph.has_one_use(member) or len(tree) > _MAX_RESHAPED_OPS:
@@ -114,7 +114,7 @@ def _cancel_reshapes_around_elementwise(op: Instruction, graph: Graph) -> Outcom
     return new[tree[0]]
 
 
-def _transpose(op: Instruction, _: Graph) -> Outcome:
+def _transpose(op: Instruction, _: ValueGraph) -> Outcome:
     source, permutation = op.operands[0], op["permutation"]
     moved = [d for d in permutation if source.dims[d] != 1]
     if moved == sorted(moved):
@@ -129,7 +129,7 @@ def _transpose(op: Instruction, _: Graph) -> Outcome:
     return None
 
 
-def _reverse(op: Instruction, _: Graph) -> Outcome:
+def _reverse(op: Instruction, _: ValueGraph) -> Outcome:
     source, flipped = op.operands[0], {d for d in op["dimensions"] if op.dims[d] > 1}
     if source.opcode == "reverse":
         source, flipped = source.operands[0], flipped ^ set(source["dimensions"])
@@ -152,7 +152,7 @@ def _shift(pick: range, by: int) -> range:
     return range(pick.start + by, pick.stop + by, pick.step)
 
 
-def _slice(op: Instruction, graph: Graph) -> Outcome:
+def _slice(op: Instruction, graph: ValueGraph) -> Outcome:
     source = op.operands[0]
     if source.dims == op.dims:
         return source
@@ -181,7 +181,7 @@ def _slice(op: Instruction, graph: Graph) -> Outcome:
     return None
 
 
-def _slice_of_concatenate(source: Instruction, picks: list[range], graph: Graph) -> Outcome:
+def _slice_of_concatenate(source: Instruction, picks: list[range], graph: ValueGraph) -> Outcome:
     axis = source["dimension"]
     pick = picks[axis]
     part, start = graph.part_at(source, pick[0])
@@ -231,7 +231,7 @@ def _slice_of_update(source: Instruction, picks: list[range]) -> Outcome:
     return slice_at(update, inside)
 
 
-def _pad(op: Instruction, graph: Graph) -> Outcome:
+def _pad(op: Instruction, graph: ValueGraph) -> Outcome:
     source, fill = op.operands
     if same_splat(source, fill):
         return ops.broadcast(fill, op.dims, ())
@@ -247,7 +247,7 @@ def _pad(op: Instruction, graph: Graph) -> Outcome:
     return None
 
 
-def _concatenate(op: Instruction, graph: Graph) -> Outcome:
+def _concatenate(op: Instruction, graph: ValueGraph) -> Outcome:
     axis, first = op["dimension"], op.operands[0]
     if len(op.operands) == 1:
         return first

@@ -6,7 +6,7 @@ from hlo import ops
 from hlo.dtypes import S8, S16, S32
 from hlo.ir import Computation, Instruction
 from hlo.passes.simplify.bodies import apply_body, commutative_opcode
-from hlo.passes.simplify.graph import Graph, Outcome, RuleTable
+from hlo.passes.simplify.graph import Outcome, RuleTable, ValueGraph
 from hlo.passes.simplify.movement import is_unit_reshape, long_axes
 from hlo.shape import Shape
 
@@ -20,11 +20,11 @@ def _fold_one_element(op: Instruction) -> Outcome:
     return apply_body(op["body"], [*(ops.broadcast(init, op.dims, ()) for init in inits), *inputs])
 
 
-def _reduce_of_one_element(op: Instruction, _: Graph) -> Outcome:
+def _reduce_of_one_element(op: Instruction, _: ValueGraph) -> Outcome:
     return _fold_one_element(op) if op.operands[0].shape.size == op.shape.size else None
 
 
-def _reduce_through_movement(op: Instruction, _: Graph) -> Outcome:
+def _reduce_through_movement(op: Instruction, _: ValueGraph) -> Outcome:
     if len(op.shapes) > 1 or op.operands[0].shape.size == op.shape.size:
         return None
     x, init = op.operands
@@ -47,7 +47,7 @@ def _reduce_through_movement(op: Instruction, _: Graph) -> Outcome:
     return None
 
 
-def _narrow_positions(op: Instruction, _: Graph) -> Outcome:
+def _narrow_positions(op: Instruction, _: ValueGraph) -> Outcome:
     """An argmax counts in a type no wider than its values need, so that both fill the same lanes."""
     if len(op.shapes) != 2:
         return None
@@ -77,7 +77,7 @@ def _narrow_positions(op: Instruction, _: Graph) -> Outcome:
     return [found, ops.convert(where, positions.dtype)]
 
 
-def _reduce_window(op: Instruction, _: Graph) -> Outcome:
+def _reduce_window(op: Instruction, _: ValueGraph) -> Outcome:
     """JAX writes a cumulative op as a window as long as the axis, padded on one side."""
     if any(step != 1 for name in ("window_strides", "base_dilations", "window_dilations") for step in op[name]):
         return None
@@ -100,7 +100,7 @@ def _free_dims(dot: Instruction, number: int) -> list[int]:
     return [d for d in range(dot.operands[number].shape.rank) if d not in taken]
 
 
-def _dot_of_transpose(op: Instruction, _: Graph) -> Outcome:
+def _dot_of_transpose(op: Instruction, _: ValueGraph) -> Outcome:
     for number, side in enumerate(("lhs", "rhs")):
         operand = op.operands[number]
         if operand.opcode != "transpose":
@@ -114,7 +114,7 @@ def _dot_of_transpose(op: Instruction, _: Graph) -> Outcome:
     return None
 
 
-def _transpose_of_dot(op: Instruction, graph: Graph) -> Outcome:
+def _transpose_of_dot(op: Instruction, graph: ValueGraph) -> Outcome:
     dot = op.operands[0]
     if dot.opcode != "dot" or not graph.has_one_use(dot) or dot.operands[0].dtype is not dot.operands[1].dtype:
         return None
@@ -127,7 +127,7 @@ def _transpose_of_dot(op: Instruction, graph: Graph) -> Outcome:
     return dot.replace(dot.operands[::-1], op.shape, **swapped)
 
 
-def _dot_without_sum(op: Instruction, _: Graph) -> Outcome:
+def _dot_without_sum(op: Instruction, _: ValueGraph) -> Outcome:
     """An outer product is an elementwise multiply, which fuses."""
     lhs, rhs = op.operands
     if any(lhs.dims[d] != 1 for d in op["lhs_contracting"]) or not lhs.dtype is rhs.dtype is op.dtype:

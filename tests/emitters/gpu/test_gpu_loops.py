@@ -133,7 +133,7 @@ def test_a_coupled_loop_is_one_group_if_small_and_cooperative_if_large():
     assert "the host launches each trip, and reads its condition" in form(8000)
 
 
-@pytest.mark.parametrize("team", [teams.Team.GROUP, teams.Team.GRID])
+@pytest.mark.parametrize("team", [teams.LoopTeam.GROUP, teams.LoopTeam.GRID])
 def test_a_team_meets_wherever_it_must(forced, team):
     forced(team)
     _, made = run(relax, normal(33, 33), normal(33, 33))
@@ -143,14 +143,14 @@ def test_a_team_meets_wherever_it_must(forced, team):
 
 @pytest.mark.skipif(has_card(), reason="it needs the emulator's order of threads")
 def test_the_emulator_sees_a_grid_that_does_not_wait(forced, monkeypatch):
-    forced(teams.Team.GRID)
+    forced(teams.LoopTeam.GRID)
     monkeypatch.setattr(code._Grid, "barrier", code._Group.barrier)
     with pytest.raises((AssertionError, EmulationError)):
         run(lambda u: lax.fori_loop(0, 20, lambda _, u: u[::-1] + jnp.roll(u, 1), u), normal(600))
 
 
 def test_a_tiled_product_in_a_loop_copies_from_global_memory(forced):
-    forced(teams.Team.GROUP)
+    forced(teams.LoopTeam.GROUP)
     _, made = run(lambda a: lax.fori_loop(0, 17, lambda _, a: a @ a.T / 16, a)[0], normal(32, 32) / 9, orders=[False])
     assert "cp.async" in made.llvm and not has_host_loop(made)
 

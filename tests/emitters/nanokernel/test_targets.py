@@ -6,7 +6,7 @@ from mlir import ir
 
 import fusion
 from emitters.heroes.nanokernel import isa
-from emitters.heroes.nanokernel.brgemm import Arguments, Brgemm, Loop
+from emitters.heroes.nanokernel.brgemm import Arguments, Brgemm, DepthLoop
 from emitters.values.builder import Builder, new_context
 from emitters.values.builder.memory import Memory
 from fusion.options import Options
@@ -146,7 +146,7 @@ def test_no_inner_loop_spills(target, arch, types):
     blocks = [block for multiplier in found for block in isa.blocks(multiplier, 840, 1024, config)]
     blocks = [block for block in blocks if target != "amx" or block.multiplier.tiles]
     brgemms = [
-        Brgemm(b, (Loop(0, b.multiplier.group, 1024),), 512 if b.multiplier.flat else 1, row_stride=1024)
+        Brgemm(b, (DepthLoop(0, b.multiplier.group, 1024),), 512 if b.multiplier.flat else 1, row_stride=1024)
         for b in blocks
     ]
 

@@ -60,7 +60,7 @@ def test_a_large_coupled_loop_is_one_cooperative_launch_that_the_card_can_hold(d
     def function(x):
         return lax.while_loop(lambda x: x.max() < 3, lambda x: x[::-1] * 2, x)
 
-    monkeypatch.setattr(teams, "_team", lambda *_: teams.Team.GRID)
+    monkeypatch.setattr(teams, "_team", lambda *_: teams.LoopTeam.GRID)
     fake, x = driver(), np.tile(X, 40)
     executable = fusion.compile(jax.jit(function).lower(x), target="cuda")
     assert executable.artifact.device_code.description["kernels"][-1]["grid"][0] > UNITS

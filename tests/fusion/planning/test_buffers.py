@@ -15,8 +15,8 @@ from fusion import toolchain
 from fusion.compiler import load, plan
 from fusion.native.modules import emit_program
 from fusion.options import Options
-from fusion.planning.arena import Span, pack
-from fusion.planning.program import Buffer, Call, Copy, Loop, Place, Space, walk
+from fusion.planning.arena import Lifetime, pack
+from fusion.planning.program import Call, Copy, MemorySpace, Place, ProgramBuffer, While, walk
 from hlo.read import read_module
 
 X = np.arange(40_000, dtype=np.int32)
@@ -44,7 +44,7 @@ def large_copies(operations):
 
 
 def loops(program):
-    return [each for each in walk(program.operations) if isinstance(each, Loop)]
+    return [each for each in walk(program.operations) if isinstance(each, While)]
 
 
 def test_a_chain_of_elementwise_kernels_runs_in_its_result():
@@ -119,18 +119,20 @@ def test_the_program_prints():
 
 
 def test_the_space_freed_last_is_used_again():
-    cold, warm, live, new = (Buffer(number, size, 4) for number, size in enumerate((1024, 1024, 1024, 512)))
-    places, size = pack([Span(cold, 1, 3), Span(warm, 2, 5), Span(live, 3, 9), Span(new, 6, 9)], [])
+    cold, warm, live, new = (ProgramBuffer(number, size, 4) for number, size in enumerate((1024, 1024, 1024, 512)))
+    places, size = pack([Lifetime(cold, 1, 3), Lifetime(warm, 2, 5), Lifetime(live, 3, 9), Lifetime(new, 6, 9)], [])
     assert (places[new], size) == (places[warm], 3072)
 
 
 def test_buffers_that_meet_in_time_never_overlap():
     rng = random.Random(0)
     starts = [rng.randrange(1, 500) for _ in range(300)]
-    spans = [Span(Buffer(n, rng.randrange(1, 1 << 33), 1), t, t + rng.randrange(40)) for n, t in enumerate(starts)]
+    spans = [
+        Lifetime(ProgramBuffer(n, rng.randrange(1, 1 << 33), 1), t, t + rng.randrange(40)) for n, t in enumerate(starts)
+    ]
     places, size = pack(spans, [])
     for a, b in itertools.permutations(spans, 2):
         low, high = places[a.buffer].position, places[b.buffer].position
-        assert places[a.buffer] == Place(Space.ARENA, low // 64 * 64)
+        assert places[a.buffer] == Place(MemorySpace.ARENA, low // 64 * 64)
         assert a.end < b.start or b.end < a.start or not low <= high < low + a.buffer.bytes
         assert low + a.buffer.bytes <= size

@@ -9,7 +9,7 @@ from jax import lax
 import fusion
 from fusion.cli import main
 from fusion.compiler import plan
-from fusion.planning.program import Call, Copy, Loop, walk
+from fusion.planning.program import Call, Copy, While, walk
 from hlo.read import read_module
 
 RNG = np.random.default_rng(0)
@@ -61,7 +61,7 @@ def test_an_ensemble_runs_tile_by_tile(size):
 
 def test_the_tiles_are_one_fork_and_no_stack_is_copied_or_filled():
     found = operations(lambda y: jax.vmap(pendulum, out_axes=(0, 1))(y)[1], normal(4096, 3))
-    assert isinstance(found[0], Loop) and found[0].parallel and len(list(walk([found[0]]))) == len(found)
+    assert isinstance(found[0], While) and found[0].parallel and len(list(walk([found[0]]))) == len(found)
     assert all(each.target.bytes <= 1024 for each in found if isinstance(each, Copy))
     assert all(each.plan.hero.opcode != "broadcast" for each in found if isinstance(each, Call))
 
@@ -79,7 +79,7 @@ def test_the_bits_do_not_depend_on_the_threads():
 def test_a_scan_and_its_gradient_share_their_tiles():
     gradient = jax.grad(lambda y: jax.vmap(pendulum)(y)[0].sum())
     assert [TILES in form for form in forms(gradient, 0.1 * normal(600, 3))] == [True, True]
-    assert sum(bool(isinstance(each, Loop) and each.parallel) for each in operations(gradient, normal(600, 3))) == 1
+    assert sum(bool(isinstance(each, While) and each.parallel) for each in operations(gradient, normal(600, 3))) == 1
 
 
 def test_a_body_may_hold_lookups_solves_branches_and_random_bits():
@@ -152,7 +152,7 @@ def test_the_trips_of_a_map_run_in_parallel():
         return lax.map(lambda row: (jnp.exp(-((row[:, None] - row) ** 2)).sum(), row[::-1]), x)
 
     assert "in parallel" in forms(function, normal(101, 40))[0]
-    assert any(isinstance(each, Loop) and each.parallel for each in operations(function, normal(101, 40)))
+    assert any(isinstance(each, While) and each.parallel for each in operations(function, normal(101, 40)))
 
 
 def test_trips_that_write_the_same_row_keep_their_order():
@@ -186,7 +186,7 @@ def test_a_guarded_write_costs_its_element(write):
 
     starts = np.array([-510, 0, 470], np.int32)
     forms(jax.vmap(one), starts)
-    body = next(each for each in operations(jax.vmap(one), starts) if isinstance(each, Loop)).body
+    body = next(each for each in operations(jax.vmap(one), starts) if isinstance(each, While)).body
     whole = [each for each in body if isinstance(each, Call) and each.plan.fusion.outputs[0].shape.size == 1500]
     assert whole and all(each.plan.emitter in ("scatter", "dynamic_update_slice") for each in whole)
     assert not any(isinstance(each, Copy) and each.target.bytes > 64 for each in body)

@@ -25,7 +25,7 @@ from fusion.native.pointers import PointerBuilder, pointer_type
 from fusion.options import Options
 from fusion.planning.buffers import assign_buffers
 from fusion.planning.kernels import SharedKernel
-from fusion.planning.program import Adopt, Buffer, Call, Copy, Foreign, Loop, Space, Switch, walk
+from fusion.planning.program import Adopt, Call, Copy, Foreign, MemorySpace, ProgramBuffer, Switch, While, walk
 from fusion.planning.steps import Block, Control, Launch, View
 from hlo import ops
 from hlo.dtypes import PRED, S32, S64, U8, U32
@@ -184,9 +184,9 @@ class Machine:
         self.pool = self.allocate(program.pool_bytes(), writable=False)
         self.addresses = {}
         for buffer, place in program.places.items():
-            if place.within is Space.STACK:
+            if place.within is MemorySpace.STACK:
                 self.addresses[buffer] = self.allocate(b"?" * buffer.bytes)
-            elif place.within is Space.GLOBAL:
+            elif place.within is MemorySpace.GLOBAL:
                 self.addresses[buffer] = self.allocate(program.globals[place.position].array.tobytes(), writable=False)
 
     def allocate(self, data, writable=True):
@@ -229,12 +229,12 @@ class Machine:
         if buffer in self.addresses:
             return self.addresses[buffer]
         place = self.program.places[buffer]
-        if isinstance(place.within, Buffer):
+        if isinstance(place.within, ProgramBuffer):
             assert place.position + buffer.bytes <= place.within.bytes
             return self.address(place.within) + place.position
-        if place.within is Space.TABLE:
+        if place.within is MemorySpace.TABLE:
             return self.table[place.position]
-        return (self.arena if place.within is Space.ARENA else self.pool) + place.position
+        return (self.arena if place.within is MemorySpace.ARENA else self.pool) + place.position
 
     def read(self, buffer):
         return ctypes.string_at(self.address(buffer), buffer.bytes)
@@ -253,7 +253,7 @@ class Machine:
                     assert self.address(target) == self.address(source)
                 case Switch(index, branches):
                     self.simulate(branches[min(int.from_bytes(self.read(index), "little"), len(branches) - 1)])
-                case Loop():
+                case While():
                     self.loop(operation)
 
     def loop(self, loop):
