@@ -26,6 +26,7 @@ from indexing.rounding import power_of_two_above
 _LEAST_DILATED_PRODUCTS = 1 << 19  # an estimate: below this the further kernels cost more than the holes do
 # The split of a sum depends on its shape alone, so its bits are the same for every thread count.
 _FEW_RESULTS, _LONG_PRODUCTS, _LEAST_PART, _PARTS = 64, 1 << 18, 256, 32
+_LEAST_TRANSPOSED_DEPTH = 64
 _LONG_PART, _MOST_PARTS = 1 << 13, 512  # a longer dot has more parts, for many cores
 
 
@@ -33,7 +34,7 @@ def prepare_products(computation: Computation, backend: Backend) -> Computation:
     config = backend.config
     if not any(op.opcode in ("dot", "convolution") for op in computation.instructions):
         return computation
-    computation = rewrite(computation, lambda op: _split_into_phases(op) or _split_long_dot(op))
+    computation = rewrite(computation, lambda op: _split_into_phases(op) or _split_long_dot(op) or _store_columns(op))
     if nanokernel.EMITTER.name in config.disable or config.variant == Variant.SCALAR:
         return computation
     if not config.strict_ieee:
@@ -53,6 +54,19 @@ def _split_long_dot(op: Instruction) -> Instruction | None:
     if not dtype or op.shape.size * math.prod(sizes) < _LONG_PRODUCTS or max(sizes) < _PARTS * _LEAST_PART:
         return None
     return dot_in_parts(op, min(max(_PARTS, power_of_two_above(max(sizes) // _LONG_PART)), _MOST_PARTS))
+
+
+def _store_columns(op: Instruction) -> Instruction | None:
+    """Many rows times a few columns, which are first transposed, so that no row has to shuffle them apart."""
+    if op.opcode != "dot" or op["lhs_batch"] or op["rhs_contracting"] != (0,) or nanokernel.claims(op):
+        return None
+    rows, matrix = op.operands
+    if op["lhs_contracting"] != (rows.shape.rank - 1,) or matrix.shape.rank != 2 or matrix.dims[1] < 2:
+        return None
+    if matrix.dims[0] < _LEAST_TRANSPOSED_DEPTH or math.prod(rows.dims[:-1]) < nanokernel.MANY_ROWS:
+        return None
+    columns = ops.transpose(matrix, (1, 0))
+    return op.replace([rows, Instruction("optimization_barrier", columns.shape, [columns])], rhs_contracting=(1,))
 
 
 def dot_in_parts(op: Instruction, count: int) -> Instruction:

@@ -16,6 +16,7 @@ from hlo.passes.simplify.bodies import commutative_opcode
 _MOST_PARTS = 128
 _PART_UPDATES = 1 << 14
 _UPDATES_PER_ELEMENT = 16
+_CLOSE_BYTES, _GAP_BYTES = 1024, 128
 
 
 def split_scatters(computation: Computation) -> Computation:
@@ -36,7 +37,10 @@ def _in_parts(op: Instruction) -> Instruction | None:
         return None
     least, greatest = (-math.inf, math.inf) if op.dtype.is_float else op.dtype.integer_range
     neutral = ops.constant({"add": -0.0, "maximum": least, "minimum": greatest}[opcode], op.dtype)
-    copies = ops.broadcast(neutral, (parts, *op.dims), ())
+    # Small copies lie a cache line apart, which threads would otherwise share. Updates to the gap are sliced away.
+    spaced = op.shape.rank == 1 and op["inserted_window_dims"] and op.shape.bytes < _CLOSE_BYTES
+    dims = (op.dims[0] + _GAP_BYTES // op.dtype.bytes,) if spaced else op.dims
+    copies = ops.broadcast(neutral, (parts, *dims), ())
     shifted = ("update_window_dims", "inserted_window_dims", "scatter_dims_to_operand_dims")
     partial = op.replace(
         [copies, *(ops.reshape(x, (parts, x.dims[0] // parts, *x.dims[1:])) for x in (indices, updates))],
@@ -46,4 +50,5 @@ def _in_parts(op: Instruction) -> Instruction | None:
         index_vector_dim=op["index_vector_dim"] + 1,
         **{name: tuple(d + 1 for d in op[name]) for name in shifted},
     )
+    partial = ops.slice_along(partial, 1, 0, op.dims[0]) if spaced else partial
     return ops.elementwise(opcode, operand, ops.reduce([partial], [neutral], [0], op["body"])[0])

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from jax import lax
 
+import fusion
 from fusion.cli import main
 
 
@@ -101,3 +102,14 @@ def test_threads_reach_any_number_of_buffers(check, draw, count):
 def test_merged_axes_stay_contiguous_across_two_group_loops(check, draw, dims):
     (kernel,) = check(lambda x: x[::2], draw(*dims, dtype=ml_dtypes.bfloat16), threads=2).kernels
     assert "vector.gather" not in kernel.mlir
+
+
+@pytest.mark.parametrize("dtype", [np.int64, np.uint64])
+@pytest.mark.parametrize("bits", [29, 30, 31, 51, 52, 53, 62])
+def test_wide_quotients_are_exact_on_both_sides_of_the_limit_for_floats(dtype, bits):
+    divisors = np.resize([1, 3, 7, (1 << bits // 2) + 1, (1 << bits) - 1], 80)
+    dividends = ((1 << bits) + np.arange(80) // 40 * 64 - 1) // divisors * divisors - np.arange(80) % 2
+    with jax.enable_x64():
+        x, y = dividends.astype(dtype), divisors.astype(dtype)
+        quotients, remainders = fusion.compile(jax.jit(lambda x, y: (lax.div(x, y), lax.rem(x, y))).lower(x, y))(x, y)
+    np.testing.assert_array_equal([quotients, remainders], np.divmod(x, y))

@@ -149,3 +149,9 @@ def test_a_narrow_index_reaches_all_of_its_range():
     numbers = jax.lax.ScatterDimensionNumbers((), (0,), (0,))
     lowered = jax.jit(lambda ids: jax.lax.scatter(jnp.zeros(300), ids, jnp.ones(3), numbers)).lower(ids)
     assert np.flatnonzero(fusion.compile(lowered)(ids)[0]).tolist() == [0, 128, 255]
+
+
+def test_indices_just_past_a_small_histogram_are_dropped():
+    bins = np.arange(1 << 16, dtype=np.int32) % 64
+    counting = jax.jit(lambda bins: jnp.zeros(3, jnp.int32).at[bins].add(1))
+    assert fusion.compile(counting.lower(bins))(bins)[0].tolist() == [1024] * 3

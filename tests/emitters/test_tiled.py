@@ -133,3 +133,8 @@ def test_narrow_records_run_along_the_long_axis(check, draw):
 
     roots = [line for line in check(unit, draw(1024, 3)).kernels[0].mlir.splitlines() if "math.sqrt" in line]
     assert roots and all("vector<" in line for line in roots)
+
+
+@pytest.mark.parametrize("depth, columns", [(24, 3), (70, 2), (300, 3), (200, 4)])
+def test_many_rows_times_a_few_columns(check, draw, depth, columns):
+    check(lambda a, b: a @ b, draw(5, 77, depth, dtype=np.int32), draw(depth, columns, dtype=np.int32))

@@ -18,6 +18,8 @@ from indexing.reads import range_sizes
 _LEAST_PRODUCTS = 1 << 14
 _LEAST_SHORT_SIDE, _LEAST_LONG_SIDE, _LEAST_DEPTH = 4, 8, 5
 _LONG_DEPTH, _MANY_CHANNELS = 256, 8
+MANY_ROWS = 64
+_SHALLOW = range(13, 128)  # where a nest with three columns spends its time on meeting its lanes, on Zen 5
 _REGISTER_SIDES = (8, 16)  # a nest unrolls a product with such sides in whole registers
 
 
@@ -49,6 +51,8 @@ def _claims_dot(dot: Instruction, depth: int) -> bool:
     if short > streaming.FEW_ROWS:
         unrolls = along_rows and all(size in _REGISTER_SIDES for size in (rows, columns, depth))
         return long >= _LEAST_LONG_SIDE and not unrolls
+    if columns == 3 and rows >= MANY_ROWS and depth in _SHALLOW and not along_rows:
+        return True
     streams = long >= streaming.LEAST_COLUMNS and long * depth >= streaming.LEAST_ELEMENTS
     return along_rows and (
         streams or (short == _LEAST_SHORT_SIDE and long >= _LEAST_LONG_SIDE and depth >= _LONG_DEPTH)

@@ -6,7 +6,7 @@ from emitters.values.builder import Value
 from emitters.values.elemental.bits import as_unsigned
 from emitters.values.elemental.conversion import carrier, convert, wrap
 from hlo import dtypes
-from hlo.dtypes import F32, F64, S32, U32, U64
+from hlo.dtypes import F32, F64, S32, S64, U32, U64
 
 _EXPONENT_MASK = 63
 
@@ -39,10 +39,25 @@ def _safe_divisor(x: Value, y: Value) -> Value:
 def _quotient(x: Value, y: Value) -> Value:
     """No CPU divides integer vectors. A float quotient truncates exactly if the mantissa is wider than they are."""
     dtype = x.dtype
-    if dtype.bits > 32 or x.lanes == y.lanes == 1 or x.builder.target.divides_lanes:
+    if x.lanes == y.lanes == 1 or x.builder.target.divides_lanes:
         return x / y
+    if dtype.bits > 32:
+        return _wide_quotient(x, y)
     real = F64 if dtype.bits == 32 else F32
     return (x.to(real) / y.to(real)).to(U32 if dtype is U32 else S32).to(dtype)
+
+
+def _wide_quotient(x: Value, y: Value) -> Value:
+    """Most 64-bit integers are small, and then the whole vector goes through f64."""
+    converts = "avx512dq" in x.builder.target.features
+    narrow, limit = (S64, 1 << 52) if converts else (S32, 1 << 30)
+    sizes = as_unsigned(abs(x) | abs(y) if x.dtype.is_signed else x | y)
+
+    def through_floats() -> list[Value]:
+        a, b = (value.to(narrow).to(F64) for value in (x, y))
+        return [(a / b).to(narrow).to(x.dtype)]
+
+    return x.builder.branch((sizes >= limit).any(), [sizes.to(x.dtype)], lambda: [x / y], through_floats)[0]
 
 
 def power(x: Value, y: Value) -> Value:
