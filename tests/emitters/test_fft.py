@@ -39,7 +39,8 @@ def test_quarter_turns_are_exact():
         ((9, 2), 1, np.complex64, {}),
         ((11, 64), 1, np.complex64, {}),
         ((5, 77), 1, np.complex128, {}),
-        ((2, 58), 1, np.complex64, {}),  # Bluestein
+        ((2, 58), 1, np.complex64, {}),  # a matrix product
+        ((2, 134), 1, np.complex64, {}),  # Bluestein
         ((1024,), 1, np.complex128, {}),  # four steps
         ((20, 3), 2, np.complex64, {"variant": "scalar"}),
         ((2, 6, 5, 12), 3, np.complex64, {"strict_ieee": True}),
@@ -104,3 +105,11 @@ def test_a_transform_of_several_axes_works_in_its_result():
     assert [kernel.emitter for kernel in compiled.kernels] == ["fft"] * 3
     assert compiled.artifact.arena_bytes == 0
     assert_accurate(compiled(x)[0], np.fft.rfftn(x))
+
+
+@pytest.mark.parametrize("dims, axis", [((29,), 0), ((3, 58), 1), ((61 * 6, 5), 0), ((4, 31 * 37, 2), 1)])
+def test_a_middling_prime_factor_is_a_matrix_product(dims, axis):
+    x = signal(dims, np.complex64)
+    compiled = fusion.compile(jax.jit(lambda x: (jnp.fft.fft(x, axis=axis), jnp.fft.ifft(x, axis=axis))).lower(x))
+    for got, transform in zip(compiled(x), (np.fft.fft, np.fft.ifft), strict=True):
+        assert_accurate(got, transform(x.astype(np.complex128), axis=axis))

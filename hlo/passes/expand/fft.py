@@ -1,7 +1,7 @@
 """An `fft` becomes `dft`s: transforms along one dimension, of lengths that fit a kernel and have only small factors.
 
 A `dft` runs one transform in each lane. So a long one, or one with few others beside it, is split into two short ones,
-and a length with a large prime factor becomes a convolution. Complex arrays are already pairs of real ones here.
+and a large prime factor takes a matrix product or a convolution. Complex arrays are already pairs of real ones here.
 """
 
 from __future__ import annotations
@@ -21,6 +21,7 @@ from hlo.passes.rewrite import rewrite_opcodes
 
 _FEW = 4  # fewer transforms side by side than this leave most lanes idle
 _WORTH_SPLITTING = 128  # points; an estimate
+_LARGEST_DENSE = 61  # the largest prime for which a matrix product was no slower than a convolution, on Zen 5
 _LARGEST_TABLE = 1 << 16  # more twiddle factors than this are the products of two smaller tables
 
 
@@ -110,7 +111,8 @@ def _complex(z: _Pair, axis: int, place: int, inverse: bool, divisor: int) -> _P
         return _complex(z.moved(axis, last), last, last, inverse, divisor).moved(last, place)
     if _is_direct(length, math.prod(z.dims) // length):
         return _Pair(*_dft([z.re, z.im], _moved(z.dims, axis, place), 2, (axis, place), inverse, divisor))
-    method = _bluestein if max(prime_factors(length)) > LARGEST_RADIX else _four_step
+    prime = max(prime_factors(length))
+    method = _bluestein if prime > _LARGEST_DENSE else _dense if length == prime else _four_step
     return method(z, axis, inverse, divisor).moved(axis, place)
 
 
@@ -122,14 +124,14 @@ def _balanced_divisor(number: int) -> int:
 def _four_step(z: _Pair, axis: int, inverse: bool, divisor: int) -> _Pair:
     """See the signal as a matrix: transform its columns, twiddle, and transform its rows into columns."""
     length = z.dims[axis]
-    height = _balanced_divisor(length)
+    height = prime if (prime := max(prime_factors(length))) > LARGEST_RADIX else _balanced_divisor(length)
     width = length // height
     z = _complex(z.resized(axis, 1, [height, width]), axis, axis, inverse, 1)
 
     def twiddles(rows: np.ndarray) -> np.ndarray:
         return roots_of_unity(np.outer(rows, np.arange(width)), length, inverse)
 
-    if length <= _LARGEST_TABLE:
+    if length <= _LARGEST_TABLE or height == prime:
         z = z * z.table(twiddles(np.arange(height)), axis, axis + 1)
     else:
         step = _balanced_divisor(height)
@@ -138,6 +140,20 @@ def _four_step(z: _Pair, axis: int, inverse: bool, divisor: int) -> _Pair:
         fine = grid.table(twiddles(np.arange(step)), axis + 1, axis + 2)
         z = z * (coarse * fine).resized(axis, 2, [height])
     return _complex(z, axis + 1, axis, inverse, divisor).resized(axis, 2, [length])
+
+
+def _dense(z: _Pair, axis: int, inverse: bool, divisor: int) -> _Pair:
+    """A real matrix times both parts of the signal, one behind the other."""
+    length, last = z.dims[axis], len(z.dims) - 1
+    roots = roots_of_unity(np.outer(*[np.arange(length)] * 2), length, inverse) / divisor
+    both = ops.concatenate([z.re.instruction, z.im.instruction], axis)
+    matrix = ops.constant(np.block([[roots.real, -roots.imag], [roots.imag, roots.real]]), both.dtype)
+    place = last if axis == last else 0
+    operands, summed = ([both, matrix], (axis, 1)) if place else ([matrix, both], (1, axis))
+    numbers = {"lhs_batch": (), "rhs_batch": (), "lhs_contracting": summed[:1], "rhs_contracting": summed[1:]}
+    product = Instruction("dot", both.shape.with_dims(_moved(both.dims, axis, place)), operands, numbers)
+    halves = (Array(ops.slice_along(product, place, start, start + length)) for start in (0, length))
+    return _Pair(*halves).moved(place, axis)
 
 
 def _bluestein(z: _Pair, axis: int, inverse: bool, divisor: int) -> _Pair:
