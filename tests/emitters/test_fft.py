@@ -83,7 +83,7 @@ def test_a_nan_stays_in_its_own_signal():
     [
         ((12, 9), 0, np.complex64),
         ((3, 10, 2), 1, np.complex128),  # too few columns for the lanes
-        ((29, 2, 5), 0, np.complex64),  # Bluestein
+        ((67, 2, 5), 0, np.complex64),  # Bluestein
         ((64, 1031), 0, np.complex128),  # blocks of columns, with a ragged last one
     ],
 )
