@@ -36,6 +36,7 @@ class Backend(ABC):
     tuning: Tuning = Tuning()
     code_price: float = 0
     repeats: int = 1
+    in_team: bool = False  # in a loop whose kernels share out their work among threads
 
     groups_can_wait: ClassVar[bool]  # whether a barrier may stand between the group loops of one kernel
     cuts_loops: ClassVar[bool]  # whether `sweep` cuts a loop where a pad or a concatenate changes branch

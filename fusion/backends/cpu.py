@@ -53,7 +53,8 @@ class Cpu(CpuBackend, CompilingBackend):
     def prepare(self, computation: Computation) -> Computation:
         computation = interleave_transforms(form_ranks(isolate_claimed(computation, self.config)))
         computation = select_wide_updates(prepare_products(split_long_selections(computation, self.config), self))
-        return own_fills(split_long_reductions(split_long_scans(transpose_narrow_carries(computation))))
+        computation = split_long_scans(transpose_narrow_carries(computation))
+        return own_fills(split_long_reductions(computation, self.in_team and self.repeats == 1))
 
     def finish_loop(self, blocks: Sequence[Block]) -> tuple[Block, ...]:
         return with_team_or_alone(blocks, self.config)

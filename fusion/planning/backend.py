@@ -34,8 +34,9 @@ class PlanningBackend(Backend):
         """The backend that plans the computations of a `while` or a `case`."""
         if "parallel" in op.attributes:  # each thread runs whole trips
             alone = self.tuned(Tuning(min(self.config.variant, Variant.VECTOR)))
-            return replace(alone, config=replace(alone.config, threads=1))
-        return replace(self, repeats=op.attributes.get("repeats", self.repeats))
+            return replace(alone, config=replace(alone.config, threads=1), in_team=False)
+        repeats = op.attributes.get("repeats", self.repeats)
+        return replace(self, repeats=repeats, in_team=self.in_team or op.opcode == "while")
 
     def finish_loop(self, blocks: Sequence[Block]) -> tuple[Block, ...]:
         """The condition and the body of a `while`, with the choices that concern all their kernels."""

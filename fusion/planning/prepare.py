@@ -20,16 +20,20 @@ _PART = 16384  # elements that one part of a long row folds
 _STRIP = 64  # columns that one pass down the rows holds in registers
 _BAND = 32  # rows of a part, when the columns are many: few enough for the prefetchers to follow
 _MOST_STRIP_ROWS = 2048  # a strip of this many rows stays in the L2 cache through a whole normalisation
-_LARGE = 1 << 17  # elements
+_LARGE, _LARGE_IN_TEAM = 1 << 17, 1 << 15  # elements
 _LARGER = 1 << 21  # from here, parts are shortened to give many cores enough of them
 _CHAIN = 32  # steps of a float reducer before its result joins others, as in XLA
 
 
-def split_long_reductions(computation: Computation) -> Computation:
-    """Reduce in two steps where one step would leave threads idle, or stride through memory."""
+def split_long_reductions(computation: Computation, in_team: bool) -> Computation:
+    """Reduce in two steps where one step would leave threads idle, or stride through memory.
+
+    In a loop that keeps a team, one thread would also fetch the others' rows on every trip, so smaller ones are split.
+    """
+    large = _LARGE_IN_TEAM if in_team else _LARGE
 
     def rule(op: Instruction) -> list[Instruction] | None:
-        if op.opcode != "reduce" or op.operands[0].shape.size < _LARGE or not Monoid.of(op).regroups:
+        if op.opcode != "reduce" or op.operands[0].shape.size < large or not Monoid.of(op).regroups:
             return None
         dims, reduced = op.operands[0].dims, op["dimensions"]
         axis = next((d for d in reduced if dims[d] > 1), reduced[0])
@@ -37,11 +41,13 @@ def split_long_reductions(computation: Computation) -> Computation:
         is_chained = (dims, reduced) in normalised and fold_length(op) * min(columns, _STRIP) <= _MOST_CHAINED
         if (dims, reduced) in normalised and columns > _STRIP and fold_length(op) <= _MOST_STRIP_ROWS:
             return None
+        if op.operands[0].shape.size < _LARGE and op.shape.size > 1:
+            return None
         if columns > _STRIP and fold_length(op) >= 16 * _BAND:
             rows = _BAND if fold_length(op) <= 128 * _BAND else 4 * _BAND
         elif op.shape.size // min(columns, _STRIP) < (_FEW_RESULTS if is_chained else _FEW_FOR_MANY_CORES):
             size = op.operands[0].shape.size
-            rows = (_PART // 4 if _LARGER <= size < _FEW_FOR_MANY_CORES * _PART else _PART) // columns
+            rows = (_PART // 4 if size < _LARGE or _LARGER <= size < _FEW_FOR_MANY_CORES * _PART else _PART) // columns
         else:
             return None
         step = max(1, rows // behind)
@@ -50,7 +56,7 @@ def split_long_reductions(computation: Computation) -> Computation:
 
     if any(map(_is_long_chain, computation.instructions)):
         computation = rewrite(computation, in_short_chains)
-    if not any(op.opcode == "reduce" and op.operands[0].shape.size >= _LARGE for op in computation.instructions):
+    if not any(op.opcode == "reduce" and op.operands[0].shape.size >= large for op in computation.instructions):
         return computation
     normalised = {
         (op.operands[0].dims, op["dimensions"])

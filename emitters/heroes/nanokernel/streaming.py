@@ -14,6 +14,7 @@ from emitters.ir.building import allocate, counter, groups, in_turn, loop, share
 from emitters.ir.fusion import Fusion
 from emitters.ir.schedule import Primitive, Role, Schedule, Storage
 from emitters.ir.target import Config
+from emitters.model.machines import machine_of
 from emitters.values import elemental
 from emitters.values.builder import Value
 from emitters.values.builder.memory import Memory
@@ -31,6 +32,10 @@ LEAST_ELEMENTS = 1 << 15  # of B in one batch
 _SUMS_BYTES = 16 << 10  # half of an L1 cache
 _BAND = 8  # rows of B that one pass over the sums takes: as many streams as the prefetchers follow well
 _LEAST_RUN_BYTES = 1024  # of each row of B in one work group, so that the prefetchers get going
+_CACHED_BYTES, _CACHED_RUN_BYTES = (
+    2 << 20,
+    256,
+)  # a B of this size stays in the threads' L2 caches, and needs no prefetch
 # The depth is split by the shape alone, so that the bits are the same for every thread count.
 _ENOUGH_GROUPS = 16
 _PART_DEPTH = 128
@@ -47,6 +52,7 @@ class Streaming:
     parts: int
     blocks: int
     dtype: DType
+    streaming_cycles: float  # for an element of B from the L2 cache
 
 
 def choose_streaming(fusion: Fusion, config: Config) -> Streaming | None:
@@ -64,11 +70,14 @@ def choose_streaming(fusion: Fusion, config: Config) -> Streaming | None:
     windows = -(-columns // width)
     blocks = -(-windows * rows * width * dtype.bytes // _SUMS_BYTES)
     band = _BAND if rows == 1 else _BAND // 2
-    parts = max(-(-depth // (band * _MOST_BANDS)), min(_ENOUGH_GROUPS // (batches * blocks), depth // _PART_DEPTH))
+    is_cached = product.b.array.shape.bytes <= _CACHED_BYTES
+    spread = 1 if is_cached else min(_ENOUGH_GROUPS // (batches * blocks), depth // _PART_DEPTH)
+    parts = max(-(-depth // (band * _MOST_BANDS)), spread)
     if config.threaded:  # how the columns are dealt out changes no sum
-        runs_of_b = columns * product.b.array.dtype.bytes // _LEAST_RUN_BYTES
+        runs_of_b = columns * product.b.array.dtype.bytes // (_CACHED_RUN_BYTES if is_cached else _LEAST_RUN_BYTES)
         blocks = max(blocks, min(-(-config.threads // (batches * parts)), runs_of_b, windows))
-    return Streaming(product, width, band, parts, blocks, dtype)
+    cycles = product.b.array.dtype.bytes / machine_of(config.target).l2.bytes_per_cycle
+    return Streaming(product, width, band, parts, blocks, dtype, cycles)
 
 
 def plan_streaming(fusion: Fusion, chosen: Streaming) -> Schedule:
@@ -96,7 +105,7 @@ def plan_streaming(fusion: Fusion, chosen: Streaming) -> Schedule:
 
         tile = row, counter("column", sums.dims[0] * width), counter("step", count)
         reads = product.reads(batch, row, windows[0] * width + tile[1], first + tile[2])
-        cycles = 2 * rows * count * columns / (width * chosen.blocks)
+        cycles = max(2 * rows / width, chosen.streaming_cycles) * count * columns / chosen.blocks
         return Primitive(f"stream {count} rows of B past the sums", emit, tile, reads, cycles=cycles)
 
     def total(kernel: KernelBuilder, site: Site, _: Index) -> Value:
