@@ -113,3 +113,9 @@ def test_a_middling_prime_factor_is_a_matrix_product(dims, axis):
     compiled = fusion.compile(jax.jit(lambda x: (jnp.fft.fft(x, axis=axis), jnp.fft.ifft(x, axis=axis))).lower(x))
     for got, transform in zip(compiled(x), (np.fft.fft, np.fft.ifft), strict=True):
         assert_accurate(got, transform(x.astype(np.complex128), axis=axis))
+
+
+@pytest.mark.parametrize("dims, axis", [((7,), 0), ((50, 9), 1), ((15, 40), 0), ((3, 61, 4), 1), ((2, 63), 1)])
+def test_real_signals_of_odd_length(dims, axis):
+    x = signal(dims, np.complex64).real.copy()
+    assert_accurate(run(lambda x: jnp.fft.rfft(x, axis=axis), x)[0], np.fft.rfft(x.astype(float), axis=axis))

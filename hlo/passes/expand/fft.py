@@ -144,16 +144,32 @@ def _four_step(z: _Pair, axis: int, inverse: bool, divisor: int) -> _Pair:
 
 def _dense(z: _Pair, axis: int, inverse: bool, divisor: int) -> _Pair:
     """A real matrix times both parts of the signal, one behind the other."""
-    length, last = z.dims[axis], len(z.dims) - 1
+    length = z.dims[axis]
     roots = roots_of_unity(np.outer(*[np.arange(length)] * 2), length, inverse) / divisor
     both = ops.concatenate([z.re.instruction, z.im.instruction], axis)
-    matrix = ops.constant(np.block([[roots.real, -roots.imag], [roots.imag, roots.real]]), both.dtype)
-    place = last if axis == last else 0
-    operands, summed = ([both, matrix], (axis, 1)) if place else ([matrix, both], (1, axis))
-    numbers = {"lhs_batch": (), "rhs_batch": (), "lhs_contracting": summed[:1], "rhs_contracting": summed[1:]}
-    product = Instruction("dot", both.shape.with_dims(_moved(both.dims, axis, place)), operands, numbers)
+    product, place = _product(np.block([[roots.real, -roots.imag], [roots.imag, roots.real]]), both, axis)
     halves = (Array(ops.slice_along(product, place, start, start + length)) for start in (0, length))
     return _Pair(*halves).moved(place, axis)
+
+
+def _dense_from_real(x: Array, axis: int) -> _Pair:
+    """The parts of the result alternate, as they do in a complex array."""
+    length, count = x.dims[axis], x.dims[axis] // 2 + 1
+    roots = roots_of_unity(np.outer(np.arange(count), np.arange(length)), length)
+    product, place = _product(np.stack([roots.real, roots.imag], 1).reshape(-1, length), x.instruction, axis)
+    before, after = product.dims[:place], product.dims[place + 1 :]
+    pairs = ops.reshape(product, (*before, count, 2, *after))
+    parts = (Array(ops.slice_along(pairs, place + 1, n, n + 1)).reshape(*before, count, *after) for n in (0, 1))
+    return _Pair(*parts).moved(place, axis)
+
+
+def _product(matrix: np.ndarray, x: Instruction, axis: int) -> tuple[Instruction, int]:
+    """The matrix times each line of `x` along `axis`, and the dimension along which the new lines lie."""
+    place, weights = axis * (axis == x.shape.rank - 1), ops.constant(matrix, x.dtype)
+    operands, summed = ([x, weights], (axis, 1)) if place else ([weights, x], (1, axis))
+    numbers = {"lhs_batch": (), "rhs_batch": (), "lhs_contracting": summed[:1], "rhs_contracting": summed[1:]}
+    dims = _moved([len(matrix) if d == axis else size for d, size in enumerate(x.dims)], axis, place)
+    return Instruction("dot", x.shape.with_dims(dims), operands, numbers), place
 
 
 def _bluestein(z: _Pair, axis: int, inverse: bool, divisor: int) -> _Pair:
@@ -177,6 +193,8 @@ def _from_real(x: Array, axis: int) -> _Pair:
     """An even length is a complex signal of half that, with the odd samples imaginary."""
     before, length, after = x.dims[:axis], x.dims[axis], x.dims[axis + 1 :]
     last, half = len(x.dims) - 1, length // 2
+    if length % 2 and 1 < length <= _LARGEST_DENSE:
+        return _dense_from_real(x, axis)
     if length % 2 or half == 1:
         return _complex(_Pair(x, x.like(0)), axis, axis, False, 1).fitted(axis, half + 1)
     if _is_direct_real(x.dims, axis, length):
