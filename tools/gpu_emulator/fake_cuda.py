@@ -86,7 +86,7 @@ _IN_CONTEXT = {
     "cuGraphDestroy": ("_destroy", _Handle),
     "cuGraphExecDestroy": ("_destroy", _Handle),
 }
-FUNCTIONS = _ANYWHERE | _IN_CONTEXT
+FUNCTIONS: dict[str, Any] = _ANYWHERE | _IN_CONTEXT
 
 
 class _Refused(Exception):
@@ -201,7 +201,7 @@ class FakeCuda:
 
     def _get(self, handle: int, kind: type) -> Any:
         """An object of the current context."""
-        device, found = self.objects.get(handle) or self._functions.get(handle, (None, None))
+        device, found = self.objects.get(handle) or self._functions.get(handle) or (None, None)
         _require(device == self._stack[-1] and isinstance(found, kind), 400)
         return found
 

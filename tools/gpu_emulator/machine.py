@@ -131,13 +131,13 @@ class Machine:
         while ready:
             for first in range(0, len(ready), self.subgroup)[:: self._order]:
                 self._until_barrier(ready[first : first + self.subgroup])
-            waiting = [thread for thread in threads if thread.request]
-            if ready := [thread for thread in waiting if thread.request[0] == POLL]:
+            waiting = [(thread, *thread.request) for thread in threads if thread.request]
+            if ready := [thread for thread, name, _ in waiting if name == POLL]:
                 yield barriers
                 continue
-            counted = [thread for thread in waiting if thread.request[0] == _COUNTED_BARRIER]
-            ready, barriers = counted or waiting, barriers + 1
-            needed = {struct.unpack_from("I", each.request[1], SLOT)[0] for each in counted} or {len(threads)}
+            counted = [(thread, name, slots) for thread, name, slots in waiting if name == _COUNTED_BARRIER]
+            ready, barriers = [thread for thread, *_ in counted or waiting], barriers + 1
+            needed = {struct.unpack_from("I", slots, SLOT)[0] for *_, slots in counted} or {len(threads)}
             if ready and needed != {len(ready)}:
                 raise EmulationError(f"only {len(ready)} of {max(needed)} threads reach a barrier")
 
@@ -151,8 +151,9 @@ class Machine:
                 return
             if len(names) > 1:
                 raise EmulationError(f"a subgroup diverges at {sorted(filter(None, names))}")
-            slots = np.frombuffer(b"".join(thread.request[1] for thread in threads), np.uint64).reshape(-1, SLOTS)
-            results = [row.tobytes() for row in together(names.pop(), slots)]
+            requests = [thread.request for thread in threads if thread.request]
+            slots = np.frombuffer(b"".join(data for _, data in requests), np.uint64).reshape(-1, SLOTS)
+            results = [row.tobytes() for row in together(requests[0][0], slots)]
 
     def _resume(self, thread: _Thread, result: bytes | None) -> None:
         """Run a thread until it ends, or needs others."""
