@@ -135,3 +135,15 @@ def test_a_scalar_product_folds_a_block_of_sums_at_once(rows, columns, block):
 def test_a_product_of_powers_of_two_underflows_in_f32():
     x = given("f8e8m0fnu[3,11]", "bits", 320)
     check([op("multiply", "f8e8m0fnu[3,11]", x, x)], Setup(strict_ieee=True))
+
+
+def test_an_input_that_one_stage_reads_rarely_is_not_staged_for_another():
+    def both(table, row):
+        zero = constant("u32[]", 0)
+        picked = op("dynamic_slice", "s8[4,1,49]", table, zero, row, zero)
+        fixed = op("slice", "s8[3,1,49]", table, starts=(0, 79, 0), limits=(3, 80, 49), strides=(1, 1, 1))
+        return [picked, op("concatenate", "s8[7,1,49]", fixed, picked, dimension=0)]
+
+    operands = given("s8[4,1140,49]"), given("u32[]")
+    fused = op("fusion", "s8[4,1,49] s8[7,1,49]", *operands, body=body("s8[4,1140,49] u32[]", both))
+    check(ops.results(fused), Setup(variant="double_buffer"))

@@ -16,29 +16,39 @@ _LEAST_WEIGHT = 0.5  # an array that fewer of the points read is left out
 
 
 def group_accesses(groups: Loop, fusion: Fusion) -> dict[Statement, list[TileAccess]]:
-    """Of the arrays that outlive a group. An array that the group writes and then reads back counts as written."""
+    """Of the arrays that outlive a group. An array that the group writes and then reads back counts as written.
+
+    Where one statement's rare loads are left out, no other's access of that array is certain, so it is never staged.
+    """
     grid = grid_of(groups)
     numbers = delinearize(tile_number(group_count(groups)), [each.count for each in grid])
     positions = dict(zip((each.variable for each in grid), numbers, strict=True))
     local = {node.array for node, _ in nodes(groups.body) if isinstance(node, Allocate)}
     found: dict[Statement, list[TileAccess]] = {}
     written: dict[Instruction, list[TileAccess]] = {}
+    incomplete: set[Instruction] = set()
     for leaf, path in nodes(grid[-1].body):
         if not isinstance(leaf, Compute) or leaf.statement in found:  # the other pieces of a loop have the same spans
             continue
         statement, (values, spans) = leaf.statement, _spans(leaf, path, positions)
         loads, own = statement.accesses.loads, found.setdefault(leaf.statement, [])
         rare = {array for (array, _), weight in loads.items() if weight < _LEAST_WEIGHT}
+        incomplete |= rare - written.keys()
         for array, index in loads:
             if array in written and not _inside(index, array.dims):
-                written[array][:] = [each._replace(certain=each.array is not array) for each in written[array]]
+                written[array][:] = [
+                    each._replace(certain=False) if each.array is array else each for each in written[array]
+                ]
             elif array in statement.stored and array not in (*written, *local, *rare):
                 own.append(access_of(fusion, array, index, spans, False, values))
         for write in statement.writes:
             for target in (target for target in write.targets if target not in local):
                 own.append(access_of(fusion, target, write.at, spans, True, values))
                 written[target] = own
-    return found
+    return {
+        statement: [each._replace(certain=False) if each.array in incomplete else each for each in own]
+        for statement, own in found.items()
+    }
 
 
 def _spans(
