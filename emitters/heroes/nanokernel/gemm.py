@@ -20,6 +20,7 @@ from emitters.heroes.nanokernel.epilogue import Epilogue
 from emitters.heroes.nanokernel.layout import Layout, choose_layout
 from emitters.heroes.nanokernel.operands import runs
 from emitters.heroes.nanokernel.packing import CHUNK, Packer, Span, window_start
+from emitters.heroes.nanokernel.plain_packing import PlainPacker
 from emitters.heroes.nanokernel.transfers import packing_transfers
 from emitters.ir.backend import Backend
 from emitters.ir.building import allocate, counter, groups, in_turn, loops, share, share_bounds, where, workspace
@@ -122,7 +123,8 @@ def plan_gemm(fusion: Fusion, backend: Backend) -> Schedule:
         partials = workspace("partial_sums", block.multiplier.accumulator, blocking.parts, *product.sizes[:3])
     epilogue = Epilogue(fusion, product, partials, column_sums)
     transfers = packing_transfers(layout, blocking, _PACK_STEPS, fusion, backend)
-    own = _Loops(Gemm(layout, blocking), epilogue, transfers, backend.config)
+    plain = None if transfers and transfers.staged else PlainPacker.of(layout, fusion, backend.config.target)
+    own = _Loops(Gemm(layout, blocking), epilogue, transfers, plain, backend.config)
     phases = [*(backend.fill(fusion, value, value) for value in staged), own.pack_all(), own.multiply()]
     shared = [*staged, *[own.packed] * blocking.shares_b, *filter(None, [partials])]
     return allocate(Storage.ARENA, shared, *in_turn(*phases, epilogue.join_parts(block.columns)))
@@ -131,7 +133,10 @@ def plan_gemm(fusion: Fusion, backend: Backend) -> Schedule:
 class _Loops:
     """The variables of the loops, the tree that they make, and the code at its leaves."""
 
-    def __init__(self, gemm: Gemm, epilogue: Epilogue, transfers: Transfers | None, config: Config) -> None:
+    def __init__(
+        self, gemm: Gemm, epilogue: Epilogue, transfers: Transfers | None, plain: PlainPacker | None, config: Config
+    ) -> None:
+        self.plain = plain
         self.gemm, self.layout, self.blocking = gemm, gemm.layout, gemm.blocking
         self.product, self.block, blocking = gemm.layout.product, gemm.layout.block, gemm.blocking
         self.epilogue, self.transfers, self.prefetches_a = epilogue, transfers, gemm.prefetches_a(config)
@@ -204,8 +209,11 @@ class _Loops:
     def _pack(
         self, kernel: KernelBuilder, site: Site, panels: Span, first: Expr, count: Expr, at: Callable[..., Expr]
     ) -> None:
-        packer = Packer(kernel, self.product, self.block, self.layout.transposes_b)
-        packer.pack(site(self.batch), panels, first, count, kernel.stored[self.packed].memory, at)
+        arguments = site(self.batch), panels, first, count, kernel.stored[self.packed].memory, at
+        if self.plain:
+            self.plain.pack(kernel, *arguments)
+        else:
+            Packer(kernel, self.product, self.block, self.layout.transposes_b).pack(*arguments)
 
     def _pack_block(self, kernel: KernelBuilder, site: Site) -> None:
         start, stop = site.each(self.panels)

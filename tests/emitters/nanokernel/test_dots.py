@@ -140,3 +140,9 @@ def test_bits_do_not_depend_on_the_thread_count():
 def test_options(options):
     case = Case(lambda a, b, c: jax.nn.relu(a @ b + c), (draw((31, 40)), draw((40, 33)), draw((33,))))
     assert bool(check([case], config_for(**options))) == ("strict_ieee" in options)
+
+
+@pytest.mark.parametrize("formula", ["mk,kn->mn", "mk,nk->mn"])
+def test_plain_matrices_of_any_size_are_packed_alike(formula):
+    sizes = [dict(zip("mkn", dims, strict=True)) for dims in ((301, 1027, 1024), (260, 517, 2048))]
+    check([einsum(formula, *(tuple(own[c] for c in side) for side in formula[:5].split(","))) for own in sizes])
