@@ -47,7 +47,8 @@ def test_editing_one_layer_compiles_that_layer(compile_, draw):
 
 
 def test_a_new_shape_shares_the_driver_and_the_nanokernel(compile_, draw):
-    assert len(compile_(jnp.matmul, draw(96, 128), draw(128, 128))) == 3
+    first = compile_(jnp.matmul, draw(96, 128), draw(128, 128))
+    assert len([name for name in first if not name.startswith("pack_")]) == 3  # not every CPU packs this B
     assert len(compile_(jnp.matmul, draw(192, 128), draw(128, 128))) == 1
 
 

@@ -36,7 +36,9 @@ _PLAIN = (
     "x = x[k % len(x)]",
     "x = jnp.where(k[:, None] % 2 == 0, x, y)",
     "x = jnp.concatenate([y[:, :1], x[:, 1:]], 1)",
-    "x = lax.conv_general_dilated(x[None], jnp.stack([w, w.T, w]) / 3, (1,), 'SAME', None, None, CONVOLVED)[0]",
+    # Only the middle tap may have a NaN, since XLA skips the padding on some shapes.
+    "x = lax.conv_general_dilated(x[None], jnp.stack([u := jnp.nan_to_num(w), w.T, u]) / 3, (1,), 'SAME', None, None,"
+    " CONVOLVED)[0]",
     "x = jnp.linalg.solve(jnp.eye(len(w)) + w @ w.T, x.T).T",
     "y = y / jnp.linalg.eigvalsh(jnp.eye(len(w)) + jnp.nan_to_num(w @ w.T))[-1]",
     "x, y = lax.optimization_barrier((x, y))",
