@@ -12,7 +12,7 @@ from emitters.model.machines import machine_of
 from hlo.ir import Computation, Instruction
 from hlo.passes.simplify.induction import constant_trips
 
-_UNKNOWN_TRIPS = 10
+UNKNOWN_TRIPS = 10
 _AMX_SPEEDUP = 16  # of a product of narrow operands
 _WINDOWED = ("dynamic_slice", "slice", "gather", "dynamic_update_slice", "scatter")  # they skip most of operand 0
 
@@ -63,7 +63,7 @@ def bytes_read(array: Instruction, instructions: Iterable[Instruction]) -> int:
 def trips_of(loop: Instruction) -> int:
     """A guess, if the number is not known."""
     trips = constant_trips(loop)
-    return _UNKNOWN_TRIPS if trips is None else trips
+    return UNKNOWN_TRIPS if trips is None else trips
 
 
 def repeated(instructions: Iterable[Instruction]) -> Iterator[tuple[Instruction, float]]:

@@ -28,20 +28,22 @@ _CHAIN = 32  # steps of a float reducer before its result joins others, as in XL
 def split_long_reductions(computation: Computation, in_team: bool) -> Computation:
     """Reduce in two steps where one step would leave threads idle, or stride through memory.
 
-    In a loop that keeps a team, one thread would also fetch the others' rows on every trip, so smaller ones are split.
+    In a loop that keeps a team, one thread would also fetch all rows on every trip, so smaller totals are split.
     """
-    large = _LARGE_IN_TEAM if in_team else _LARGE
+
+    def is_large(op: Instruction) -> bool:
+        if op.opcode != "reduce":
+            return False
+        return op.operands[0].shape.size >= (_LARGE_IN_TEAM if in_team and op.shape.size <= 1 else _LARGE)
 
     def rule(op: Instruction) -> list[Instruction] | None:
-        if op.opcode != "reduce" or op.operands[0].shape.size < large or not Monoid.of(op).regroups:
+        if not is_large(op) or not Monoid.of(op).regroups:
             return None
         dims, reduced = op.operands[0].dims, op["dimensions"]
         axis = next((d for d in reduced if dims[d] > 1), reduced[0])
         behind, columns = fold_length(op) // dims[axis], math.prod(dims[reduced[-1] + 1 :])
         is_chained = (dims, reduced) in normalised and fold_length(op) * min(columns, _STRIP) <= _MOST_CHAINED
         if (dims, reduced) in normalised and columns > _STRIP and fold_length(op) <= _MOST_STRIP_ROWS:
-            return None
-        if op.operands[0].shape.size < _LARGE and op.shape.size > 1:
             return None
         if columns > _STRIP and fold_length(op) >= 16 * _BAND:
             rows = _BAND if fold_length(op) <= 128 * _BAND else 4 * _BAND
@@ -56,7 +58,7 @@ def split_long_reductions(computation: Computation, in_team: bool) -> Computatio
 
     if any(map(_is_long_chain, computation.instructions)):
         computation = rewrite(computation, in_short_chains)
-    if not any(op.opcode == "reduce" and op.operands[0].shape.size >= large for op in computation.instructions):
+    if not any(map(is_large, computation.instructions)):
         return computation
     normalised = {
         (op.operands[0].dims, op["dimensions"])

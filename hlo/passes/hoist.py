@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from hlo import ops
-from hlo.ir import Computation, Instruction, copied, post_order
-from hlo.passes.rewrite import everywhere, rewrite
+from hlo.ir import Computation, Instruction, copied
+from hlo.passes.rewrite import everywhere, rewrite, substituted, with_carries
 
 _FREE_TO_REPEAT = frozenset(("parameter", "constant", "iota", "broadcast", "reshape", "slice"))
 # An estimate: a value this small is worth keeping even when it is larger than what it was computed from.
@@ -56,19 +54,11 @@ def _worth_hoisting(body: Computation) -> list[Instruction]:
 def _hoist(loop: Instruction) -> list[Instruction] | None:
     if loop.opcode != "while" or loop["body"].effects or loop["condition"].effects:
         return None
-    body, condition, count = loop["body"], loop["condition"], len(loop.shapes)
+    body, count = loop["body"], len(loop.shapes)
     if not (hoisted := _worth_hoisting(body)):
         return None
     outside = copied(hoisted, dict(zip(body.parameters, loop.operands, strict=True)))
 
     carries = {value: ops.parameter(count + n, value.shape, value.name) for n, value in enumerate(hoisted)}
-    inside = dict(carries)
-    for op in post_order(body.roots, carries):
-        if op not in inside:
-            operands = tuple(inside[operand] for operand in op.operands)
-            inside[op] = op if operands == op.operands else op.replace(operands)
-    added = tuple(carries.values())
-    body = Computation(body.name, (*body.parameters, *added), (*(inside[root] for root in body.roots), *added))
-    condition = replace(condition, parameters=(*condition.parameters, *(carry.replace() for carry in added)))
-    inits = [*loop.operands, *outside]
-    return ops.results(loop.replace(inits, [init.shape for init in inits], body=body, condition=condition))[:count]
+    added = list(carries.values())
+    return ops.results(with_carries(loop, substituted(body, carries), added, outside, added))[:count]

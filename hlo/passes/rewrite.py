@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from hlo.ir import Computation, Instruction, map_computations
@@ -53,6 +54,25 @@ def substituted(computation: Computation, replacements: Mapping[Instruction, Ins
             new[op] = operands[0] if op in replacements else op if operands == op.operands else op.replace(operands)
     roots, effects = (tuple(new[op] for op in each) for each in (computation.roots, computation.effects))
     return Computation(computation.name, computation.parameters, roots, effects)
+
+
+def with_carries(
+    loop: Instruction,
+    body: Computation,
+    parameters: Sequence[Instruction],
+    inits: Sequence[Instruction],
+    roots: Sequence[Instruction],
+) -> Instruction:
+    """The loop with a new body and more carries behind its own. The condition ignores them."""
+    for number, parameter in enumerate(parameters, len(body.parameters)):
+        parameter.attributes = {"number": number}
+    condition, operands = loop["condition"], [*loop.operands, *inits]
+    return loop.replace(
+        operands,
+        [operand.shape for operand in operands],
+        body=replace(body, parameters=(*body.parameters, *parameters), roots=(*body.roots, *roots)),
+        condition=replace(condition, parameters=(*condition.parameters, *(carry.replace() for carry in parameters))),
+    )
 
 
 def everywhere(

@@ -8,6 +8,7 @@ from enum import Enum
 
 from emitters.gpu.target import GpuTarget, gpu_of
 from emitters.ir.schedule import forks, group_count
+from emitters.model.work import UNKNOWN_TRIPS
 from fusion.gpu.loops import rates
 from fusion.planning.counts import kernel_cost
 from fusion.planning.planned import Planned
@@ -16,7 +17,6 @@ from fusion.planning.program import Call, Copy, Operation, Switch, While, buffer
 from hlo.ir import Instruction
 
 # Estimates.
-_UNKNOWN_TRIPS = 10
 _MOST_STEPS = 256  # in a loop that could stay with the host: each step is a copy of its kernel
 _GRID_SLOWDOWN = 1.5  # of a kernel's work with one group on each multiprocessor, which hides less latency
 
@@ -59,7 +59,7 @@ def executed(operation: Operation, times: float = 1) -> Iterator[tuple[Operation
     """The operation and all that run in it, each with about how often."""
     yield operation, times
     if isinstance(operation, While):
-        times *= _UNKNOWN_TRIPS if operation.trips is None else operation.trips
+        times *= UNKNOWN_TRIPS if operation.trips is None else operation.trips
     elif isinstance(operation, Switch):
         times /= len(operation.branches)
     for inner in _parts(operation):
@@ -104,7 +104,7 @@ def _seconds(operation: Operation, gpu: GpuTarget) -> tuple[float, float, float]
     else:
         decisions = 1 if isinstance(operation, Switch) else 0
         if isinstance(operation, While) and operation.trips is None:
-            decisions = _UNKNOWN_TRIPS
+            decisions = UNKNOWN_TRIPS
         return decisions * rates.READ_BACK, decisions * rates.GROUP_STEP, decisions * rates.GRID_STEP
     spread = work / max(1, min(sum(counts), gpu.units))
     barriers = 0 if is_scalar and work < rates.GROUP_STEP else len(counts)  # every thread computes a counter for itself

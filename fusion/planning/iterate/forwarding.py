@@ -5,12 +5,10 @@ A load waits long for a narrower or masked store before it. A table that is then
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from fusion.planning.iterate.stacks import Counter, affine, counters
 from hlo import ops
-from hlo.ir import Computation, Instruction, copied
-from hlo.passes.rewrite import substituted
+from hlo.ir import Instruction, copied
+from hlo.passes.rewrite import substituted, with_carries
 
 _MOST_BYTES = 256  # of a slice, so that it stays in registers
 
@@ -19,16 +17,10 @@ def forward_slices(loop: Instruction) -> list[Instruction] | None:
     """The results of the loop with one more carry for each slice that reads what the trip before wrote."""
     if loop.opcode != "while" or "form" in loop.attributes or not (found := _reads_of_last_writes(loop)):
         return None
-    body, condition = loop["body"], loop["condition"]
-    carries = [ops.parameter(len(body.parameters) + n, read.shape, read.name) for n, read in enumerate(found)]
-    longer = Computation(body.name, (*body.parameters, *carries), (*body.roots, *found.values()), body.effects)
-    operands = [*loop.operands, *copied(list(found), dict(zip(body.parameters, loop.operands, strict=True)))]
-    forwarding = loop.replace(
-        operands,
-        [operand.shape for operand in operands],
-        body=substituted(longer, dict(zip(found, carries, strict=True))),
-        condition=replace(condition, parameters=(*condition.parameters, *(carry.replace() for carry in carries))),
-    )
+    body, carries = loop["body"], [ops.parameter(-1, read.shape, read.name) for read in found]
+    inits = copied(list(found), dict(zip(body.parameters, loop.operands, strict=True)))
+    longer = with_carries(loop, body, carries, inits, list(found.values()))
+    forwarding = longer.replace(body=substituted(longer["body"], dict(zip(found, carries, strict=True))))
     return ops.results(forwarding)[: len(loop.shapes)]
 
 

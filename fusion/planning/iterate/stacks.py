@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import NamedTuple
 
 from hlo import ops
 from hlo.ir import Computation, Instruction
-from hlo.passes.rewrite import everywhere, rewrite
+from hlo.passes.rewrite import everywhere, rewrite, with_carries
 from hlo.passes.simplify.induction import analyze_induction, constant_range
 
 _MOST_INDEX_OPS = 8
@@ -74,15 +73,7 @@ def allocate(like: Instruction) -> Instruction:
 
 def with_invariants(loop: Instruction, body: Computation, added: Mapping[Instruction, Instruction]) -> Instruction:
     """The loop with a new body, which also reads the parameters that are the keys of `added`."""
-    for number, parameter in enumerate(added, len(body.parameters)):
-        parameter.attributes = {"number": number}
-    condition, operands = loop["condition"], [*loop.operands, *added.values()]
-    return loop.replace(
-        operands,
-        [operand.shape for operand in operands],
-        body=Computation(body.name, (*body.parameters, *added), (*body.roots, *added)),
-        condition=replace(condition, parameters=(*condition.parameters, *(carry.replace() for carry in added))),
-    )
+    return with_carries(loop, body, list(added), list(added.values()), list(added))
 
 
 def skip_dead_fills(computation: Computation) -> Computation:

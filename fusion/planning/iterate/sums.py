@@ -14,8 +14,8 @@ from fusion.planning.iterate.independence import changing_carries
 from fusion.planning.iterate.stacks import counters
 from hlo import ops
 from hlo.dtypes import F32, F64, S32
-from hlo.ir import Computation, Instruction, copied, post_order
-from hlo.passes.rewrite import substituted
+from hlo.ir import Instruction, copied, post_order
+from hlo.passes.rewrite import substituted, with_carries
 from hlo.passes.simplify.bodies import commutative_opcode
 from hlo.shape import Shape
 
@@ -64,12 +64,7 @@ def defer_sums(loop: Instruction, reductions: bool) -> tuple[Instruction, list[I
         else:
             roots.append(ops.elementwise("add", carry, value))
     kept = [body.parameters[n] if n in accumulators else root for n, root in enumerate(body.roots)]
-    condition = loop["condition"]
-    inner = {
-        "body": Computation(body.name, (*body.parameters, *added), (*kept, *roots)),
-        "condition": replace(condition, parameters=(*condition.parameters, *(carry.replace() for carry in added))),
-    }
-    new = loop.replace([*loop.operands, *inits], [*loop.shapes, *(init.shape for init in inits)], **inner)
+    new = with_carries(loop, replace(body, roots=tuple(kept)), added, inits, roots)
 
     results = ops.results(new)
     extra = iter(results[len(loop.shapes) + 1 :])
